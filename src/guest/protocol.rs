@@ -1,0 +1,278 @@
+//! What the node and the guest agent say to each other.
+//!
+//! An agent stays frozen in its snapshots, so a node must speak to every agent
+//! that was ever released. Within one [`VERSION`], only add requests and fields
+//! that have a default. This file is compiled into both programs.
+//!
+//! A TCP connection carries frames: a kind byte, a big-endian 32-bit length and
+//! the payload. The node sends a [`Request`], reads its answer to the end, and
+//! may then send another. Any request may be answered with [`Reply::Failed`],
+//! which ends it.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+
+pub const VERSION: u32 = 1;
+
+/// Every guest has the same addresses, so that a snapshot restores anywhere.
+/// They are reserved for use within one host (RFC 7335) and shadow no real server.
+pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
+/// The node's end of the tap, and the only peer that the agent accepts.
+pub const GATEWAY_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
+pub const PREFIX_LENGTH: u8 = 29;
+pub const AGENT_PORT: u16 = 1023;
+
+pub const HEADER_BYTES: usize = 5;
+/// The longest payload of any frame.
+pub const MAX_PAYLOAD_BYTES: usize = 4 << 20;
+/// The most file or stream bytes that a sender puts in one frame.
+pub const CHUNK_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Kind {
+    /// A [`Request`] or a [`Reply`], as JSON.
+    Message = 0,
+    /// Raw bytes. An empty payload ends a file.
+    Data = 1,
+    /// A big-endian 64-bit sequence number, then output. A process's chunks are
+    /// numbered from 1, in one sequence for both streams.
+    Stdout = 2,
+    Stderr = 3,
+}
+
+pub fn encode_header(kind: Kind, length: usize) -> Option<[u8; HEADER_BYTES]> {
+    let [a, b, c, d] = u32::try_from(length).ok()?.to_be_bytes();
+    (length <= MAX_PAYLOAD_BYTES).then_some([kind as u8, a, b, c, d])
+}
+
+pub fn decode_header([kind, length @ ..]: [u8; HEADER_BYTES]) -> Option<(Kind, usize)> {
+    let kind = [Kind::Message, Kind::Data, Kind::Stdout, Kind::Stderr]
+        .into_iter()
+        .find(|known| *known as u8 == kind)?;
+    let length = u32::from_be_bytes(length) as usize;
+    (length <= MAX_PAYLOAD_BYTES).then_some((kind, length))
+}
+
+/// Unless noted, the answer is [`Reply::Done`].
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Request {
+    /// Sent after every boot and restore, before anything else. Sets the clock
+    /// and the host name, reseeds the kernel's generator, and drops every other
+    /// connection. Answered with [`Reply::Hello`].
+    HandOver {
+        unix_nanos: u64,
+        entropy: [u8; 32],
+        hostname: String,
+    },
+    /// Sent after every pause.
+    SetClock {
+        unix_nanos: u64,
+    },
+    /// Follows a process: [`Reply::Started`], its output after the chunk
+    /// `after`, then [`Reply::Exited`]. If the agent does not know the process
+    /// and `start` is given, it starts it first.
+    Attach {
+        process_id: String,
+        start: Option<ProcessSpec>,
+        after: u64,
+    },
+    /// Answered with [`Reply::Processes`]: at most `limit` running processes
+    /// whose ids sort after `after`, in order. They may be fewer, to fit a frame.
+    ListProcesses {
+        after: Option<String>,
+        limit: u32,
+    },
+    /// Answered with [`Reply::Process`], also for one that has ended.
+    GetProcess {
+        process_id: String,
+    },
+    /// Signals the process itself.
+    Signal {
+        process_id: String,
+        signal: i32,
+    },
+    /// Ends the process and every descendant, even after the process has exited.
+    Kill {
+        process_id: String,
+    },
+    /// Followed by one data frame. Answered once all of it is written.
+    Input {
+        process_id: String,
+    },
+    CloseStdin {
+        process_id: String,
+    },
+    Resize {
+        process_id: String,
+        size: PtySize,
+    },
+    /// Acts with the rights of `user`. A relative path starts at their home.
+    File {
+        user: String,
+        path: String,
+        action: FileAction,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum FileAction {
+    /// Answered with [`Reply::Entry`], then data frames up to an empty one.
+    Read,
+    /// Answered with [`Reply::Done`]. The node then sends data frames up to an
+    /// empty one, which is answered with [`Reply::Entry`]. Parent folders are
+    /// made, and the file changes only once all of it has arrived.
+    Write {
+        mode: Option<u32>,
+    },
+    /// Answered with [`Reply::Entry`]. A link is described, not followed.
+    Stat,
+    /// Answered with [`Reply::Entries`]: at most `limit` whose names sort after `after`.
+    List {
+        after: Option<String>,
+        limit: u32,
+    },
+    /// Makes parents too, and accepts a folder that exists. Answered with [`Reply::Entry`].
+    MakeDir {
+        mode: Option<u32>,
+    },
+    /// Answered with [`Reply::Entry`].
+    Move {
+        to: String,
+    },
+    /// Replaces a file or link. Answered with [`Reply::Entry`].
+    Symlink {
+        target: String,
+    },
+    Remove {
+        recursive: bool,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Reply {
+    Done,
+    Failed {
+        fault: Fault,
+        message: String,
+    },
+    Hello {
+        version: u32,
+    },
+    Started {
+        pid: u32,
+    },
+    /// The journal no longer holds the chunks before `next`, where output goes on.
+    Gap {
+        next: u64,
+    },
+    Exited {
+        exit: Exit,
+    },
+    Process {
+        process: ProcessInfo,
+    },
+    Processes {
+        processes: Vec<ProcessInfo>,
+        more: bool,
+    },
+    Entry {
+        entry: Entry,
+    },
+    Entries {
+        entries: Vec<Entry>,
+        more: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fault {
+    /// No such process or path.
+    NotFound,
+    PermissionDenied,
+    /// The request cannot work as written: no such user or working folder, a
+    /// folder read as a file.
+    Invalid,
+    /// The target is in the wrong state: it exists, is not empty, has exited,
+    /// has no input or terminal.
+    Conflict,
+    /// The guest is out of disk, memory or processes.
+    Exhausted,
+    /// The agent is older than this request.
+    Unsupported,
+    #[serde(other)]
+    Other,
+}
+
+/// A program that cannot be run is no fault: as in a shell, the process says
+/// why on its standard error and exits with 127 (not found) or 126.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProcessSpec {
+    pub command: Vec<String>,
+    pub user: String,
+    /// The user's home if absent; a relative path starts there.
+    pub cwd: Option<String>,
+    /// Added to `PATH`, `HOME`, `USER`, `LOGNAME`, `SHELL`, `LANG` and, on a terminal, `TERM`.
+    pub env: BTreeMap<String, String>,
+    /// Counts only time in which the guest runs.
+    pub timeout_ms: Option<u64>,
+    /// Whether the process takes input. One on a terminal always does.
+    pub stdin: bool,
+    pub pty: Option<PtySize>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PtySize {
+    pub cols: u16,
+    pub rows: u16,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProcessInfo {
+    pub process_id: String,
+    pub pid: u32,
+    pub command: Vec<String>,
+    pub cwd: String,
+    pub user: String,
+    pub exit: Option<Exit>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exit {
+    /// The exit status, or 128 plus the signal.
+    pub code: i32,
+    pub signal: Option<i32>,
+    pub timed_out: bool,
+    pub ended_unix_ms: i64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    /// Absolute.
+    pub path: String,
+    pub name: String,
+    pub kind: EntryKind,
+    pub size: u64,
+    /// Permission bits only.
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub modified_unix_ms: i64,
+    pub symlink_target: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EntryKind {
+    File,
+    Directory,
+    Symlink,
+    #[serde(other)]
+    Other,
+}

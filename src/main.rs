@@ -1,0 +1,22 @@
+//! Thawbox: sandboxes that suspend, wake and fork on any node.
+//!
+//! `docs/architecture.md` shows how the modules stand on each other.
+
+mod api;
+mod catalog;
+mod cli;
+mod fleet;
+mod guest;
+mod ids;
+mod keys;
+mod net;
+mod sandbox;
+mod store;
+mod telemetry;
+mod template;
+mod vmm;
+mod volume;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -1,0 +1,1 @@
+//! The image of the template `base`.
