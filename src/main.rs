@@ -14,6 +14,7 @@ mod sandbox;
 mod store;
 mod telemetry;
 mod template;
+mod units;
 mod vmm;
 mod volume;
 
