@@ -14,10 +14,8 @@ pub fn parse_duration(text: &str) -> Result<Duration, MalformedDuration> {
         .iter()
         .find_map(|&(suffix, seconds)| Some((text.strip_suffix(suffix)?, seconds)))
         .ok_or(MalformedDuration)?;
-    // Rust's own float syntax would let in signs, exponents and "inf".
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, "0"));
-    let digits = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
-    if !digits(whole) || !digits(fraction) || whole.len() > 9 || text.len() > 24 {
+    let (whole, _) = decimal(number).ok_or(MalformedDuration)?;
+    if whole.len() > 9 || text.len() > 24 {
         return Err(MalformedDuration);
     }
     match number.parse::<f64>() {
@@ -26,6 +24,55 @@ pub fn parse_duration(text: &str) -> Result<Duration, MalformedDuration> {
         }
         _ => Err(MalformedDuration),
     }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("expected a size, such as 512MiB, 1.5GiB or 10GB")]
+pub struct MalformedSize;
+
+/// Reads a count of bytes. A lone `K`, `M` or `G` is refused, since tools disagree on its meaning.
+pub fn parse_size(text: &str) -> Result<u64, MalformedSize> {
+    let number = text.trim_end_matches(|letter: char| letter.is_ascii_alphabetic());
+    let unit: u128 = match text[number.len()..].to_ascii_lowercase().as_str() {
+        "" | "b" => 1,
+        "kib" => 1 << 10,
+        "mib" => 1 << 20,
+        "gib" => 1 << 30,
+        "tib" => 1 << 40,
+        "kb" => 1_000,
+        "mb" => 1_000_000,
+        "gb" => 1_000_000_000,
+        "tb" => 1_000_000_000_000,
+        _ => return Err(MalformedSize),
+    };
+    let bytes = || {
+        let (whole, fraction) = decimal(number.trim_end())?;
+        let scale = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
+        let scaled: u128 = format!("{whole}{fraction}").parse().ok()?;
+        u64::try_from(scaled.checked_mul(unit)? / scale).ok()
+    };
+    bytes().ok_or(MalformedSize)
+}
+
+/// Writes a count of bytes for a person, rounded to a tenth of its unit.
+pub fn format_size(bytes: u64) -> String {
+    let mut size = bytes as f64;
+    let mut unit = "B";
+    for larger in ["KiB", "MiB", "GiB", "TiB"] {
+        if size < 1023.95 {
+            break;
+        }
+        (size, unit) = (size / 1024.0, larger);
+    }
+    let decimals = usize::from(unit != "B");
+    format!("{size:.decimals$} {unit}")
+}
+
+/// Splits a number at its point. Rust's own float syntax would let in signs, exponents and "inf".
+fn decimal(number: &str) -> Option<(&str, &str)> {
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, "0"));
+    let digits = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
+    (digits(whole) && digits(fraction)).then_some((whole, fraction))
 }
 
 #[cfg(test)]
@@ -55,5 +102,31 @@ mod tests {
         ] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn sizes_take_a_fraction_and_a_binary_or_decimal_unit() {
+        for (text, bytes) in [
+            ("0", 0),
+            ("4096", 4096),
+            ("512MiB", 512 * MIB),
+            ("1.5 GiB", 1536 * MIB),
+            ("10gb", 10_000_000_000),
+        ] {
+            assert_eq!(parse_size(text).unwrap(), bytes, "{text}");
+        }
+    }
+
+    #[test]
+    fn ambiguous_and_oversized_sizes_are_refused() {
+        for text in ["", "GiB", "10G", "-1MiB", "1,5GiB", "1e3", "16777216TiB"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_size_is_shown_in_the_largest_unit_that_it_fills() {
+        let shown = [0, 1023, 1536, MIB - 1, 5 << 40].map(format_size);
+        assert_eq!(shown, ["0 B", "1023 B", "1.5 KiB", "1.0 MiB", "5.0 TiB"]);
     }
 }
