@@ -1,0 +1,255 @@
+//! A node's options, from flags, `THAWBOX_*` variables and a TOML file, in that order of rank.
+//!
+//! Each value has one parser, whichever way it came, and nothing here touches the data directory.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{self, Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use clap::builder::BoolishValueParser;
+use serde::Deserialize;
+use url::Url;
+
+use super::values::{CatalogFile, HttpUrl, NodeName, Size, StoreUrl, Timeout};
+use crate::units::MIB;
+use crate::{store, telemetry, template, vmm};
+
+#[derive(Debug, Clone)]
+pub struct Settings {
+    pub listen: SocketAddr,
+    /// Has no final slash.
+    pub advertise_url: Option<String>,
+    /// Absolute, as are the other paths.
+    pub data_dir: PathBuf,
+    pub bucket: store::BucketConfig,
+    /// The SQLite file.
+    pub catalog: PathBuf,
+    pub master_key_file: PathBuf,
+    pub node_name: String,
+    pub vmm: vmm::Choice,
+    pub allow_emulation: bool,
+    pub cache_size: u64,
+    pub min_free_space: u64,
+    pub shutdown_timeout: Duration,
+    pub base_image_dir: PathBuf,
+    pub debian_mirror: String,
+    pub metrics_listen: Option<SocketAddr>,
+    pub log_format: telemetry::LogFormat,
+}
+
+#[derive(Debug, Default, clap::Args, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NodeOptions {
+    /// A TOML file with any of these options, named like `data_dir`
+    #[arg(long, env = "THAWBOX_CONFIG", value_name = "FILE")]
+    #[serde(skip)]
+    config: Option<PathBuf>,
+    /// The API's address; port 0 picks a free one [default: 127.0.0.1:7070]
+    #[arg(long, env = "THAWBOX_LISTEN", value_name = "ADDR")]
+    listen: Option<SocketAddr>,
+    /// Where other nodes reach this one [default: from --listen]
+    #[arg(long, env = "THAWBOX_ADVERTISE_URL", value_name = "URL")]
+    advertise_url: Option<HttpUrl>,
+    /// This node's own folder [default: /var/lib/thawbox]
+    #[arg(long, env = "THAWBOX_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// file:///DIR or s3://BUCKET/PREFIX [default: `store` in the data directory]
+    #[arg(long, env = "THAWBOX_STORE", value_name = "URL")]
+    store: Option<StoreUrl>,
+    /// sqlite://FILE [default: `catalog.db` in the data directory]
+    #[arg(long, env = "THAWBOX_CATALOG", value_name = "URL")]
+    #[arg(hide_env_values = true)]
+    catalog: Option<CatalogFile>,
+    /// Created if the store is empty [default: `master.key` in the data directory]
+    #[arg(long, env = "THAWBOX_MASTER_KEY_FILE", value_name = "FILE")]
+    master_key_file: Option<PathBuf>,
+    /// Unique in the fleet [default: the host's name]
+    #[arg(long, env = "THAWBOX_NODE_NAME", value_name = "NAME")]
+    node_name: Option<NodeName>,
+    /// The hypervisor [default: auto]
+    #[arg(long, env = "THAWBOX_VMM")]
+    vmm: Option<vmm::Choice>,
+    /// Let a node without KVM listen beyond loopback; emulation is not a security boundary
+    #[arg(long, env = "THAWBOX_ALLOW_EMULATION", value_name = "BOOL")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    allow_emulation: Option<bool>,
+    /// The S3 service, if not Amazon's [default: $AWS_ENDPOINT_URL]
+    #[arg(long, env = "THAWBOX_S3_ENDPOINT", value_name = "URL")]
+    s3_endpoint: Option<HttpUrl>,
+    /// The bucket's region [default: $AWS_REGION]
+    #[arg(long, env = "THAWBOX_S3_REGION", value_name = "REGION")]
+    s3_region: Option<String>,
+    /// Put the bucket in the host name, not the path
+    #[arg(long, env = "THAWBOX_S3_VIRTUAL_HOSTED", value_name = "BOOL")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    s3_virtual_hosted: Option<bool>,
+    /// The most that the page cache holds [default: 10GiB]
+    #[arg(long, env = "THAWBOX_CACHE_SIZE", value_name = "SIZE")]
+    cache_size: Option<Size>,
+    /// The free space below which the node starts to give way [default: 1GiB]
+    #[arg(long, env = "THAWBOX_MIN_FREE_SPACE", value_name = "SIZE")]
+    min_free_space: Option<Size>,
+    /// How long SIGTERM may spend saving sandboxes [default: 80s]
+    #[arg(long, env = "THAWBOX_SHUTDOWN_TIMEOUT", value_name = "DURATION")]
+    shutdown_timeout: Option<Timeout>,
+    /// Where the template `base` is built [default: `base-image` in the data directory]
+    #[arg(long, env = "THAWBOX_BASE_IMAGE_DIR", value_name = "DIR")]
+    base_image_dir: Option<PathBuf>,
+    /// Where the template `base` comes from [default: Debian's own mirror]
+    #[arg(long, env = "THAWBOX_DEBIAN_MIRROR", value_name = "URL")]
+    debian_mirror: Option<String>,
+    /// A second address, which serves only /metrics and asks for no key
+    #[arg(long, env = "THAWBOX_METRICS_LISTEN", value_name = "ADDR")]
+    metrics_listen: Option<SocketAddr>,
+    /// [default: text on a terminal, else json]
+    #[arg(long, env = "THAWBOX_LOG_FORMAT", value_name = "FORMAT")]
+    log_format: Option<telemetry::LogFormat>,
+}
+
+impl NodeOptions {
+    pub fn resolve(self) -> Result<Settings> {
+        let file = match &self.config {
+            Some(path) => read(path).with_context(|| format!("cannot use {}", path.display()))?,
+            None => Self::default(),
+        };
+        macro_rules! given {
+            ($option:ident) => {
+                self.$option.or(file.$option)
+            };
+        }
+
+        let data_dir = given!(data_dir).unwrap_or("/var/lib/thawbox".into());
+        let data_dir = path::absolute(data_dir).context("`data_dir` is not a path")?;
+        let place = |option: &str, given: Option<PathBuf>, default: &str| match given {
+            Some(path) => path::absolute(path).with_context(|| format!("`{option}` is not a path")),
+            None => Ok(data_dir.join(default)),
+        };
+        let url = match given!(store) {
+            Some(url) => url.0,
+            None => directory_url(&data_dir.join("store"))?,
+        };
+        let node_name = given!(node_name).map_or_else(host_name, Ok)?;
+        Ok(Settings {
+            listen: given!(listen).unwrap_or((Ipv4Addr::LOCALHOST, 7070).into()),
+            advertise_url: given!(advertise_url).map(|url| url.0),
+            bucket: store::BucketConfig {
+                url,
+                s3_endpoint: given!(s3_endpoint).map(|url| url.0),
+                s3_region: given!(s3_region),
+                s3_virtual_hosted: given!(s3_virtual_hosted).unwrap_or(false),
+            },
+            catalog: place("catalog", given!(catalog).map(|file| file.0), "catalog.db")?,
+            master_key_file: place("master_key_file", given!(master_key_file), "master.key")?,
+            node_name: node_name.0,
+            vmm: given!(vmm).unwrap_or(vmm::Choice::Auto),
+            allow_emulation: given!(allow_emulation).unwrap_or(false),
+            cache_size: given!(cache_size).map_or(10 * 1024 * MIB, |size| size.0),
+            min_free_space: given!(min_free_space).map_or(1024 * MIB, |size| size.0),
+            shutdown_timeout: given!(shutdown_timeout).map_or(Duration::from_secs(80), |t| t.0),
+            base_image_dir: place("base_image_dir", given!(base_image_dir), "base-image")?,
+            debian_mirror: given!(debian_mirror).unwrap_or(template::base::DEFAULT_MIRROR.into()),
+            metrics_listen: given!(metrics_listen),
+            log_format: given!(log_format).unwrap_or_else(default_log_format),
+            data_dir,
+        })
+    }
+}
+
+pub fn directory_url(directory: &Path) -> Result<String> {
+    let url = Url::from_file_path(directory);
+    let url = url.map_err(|()| anyhow!("{} is not an absolute path", directory.display()))?;
+    Ok(url.into())
+}
+
+fn host_name() -> Result<NodeName> {
+    let name = nix::unistd::gethostname().context("cannot read the host's name")?;
+    let name = name.to_string_lossy();
+    name.parse()
+        .with_context(|| format!("the host's name `{name}` cannot name a node; give --node-name"))
+}
+
+fn default_log_format() -> telemetry::LogFormat {
+    match std::io::IsTerminal::is_terminal(&std::io::stderr()) {
+        true => telemetry::LogFormat::Text,
+        false => telemetry::LogFormat::Json,
+    }
+}
+
+fn read(path: &Path) -> Result<NodeOptions> {
+    let text = String::from_utf8(std::fs::read(path)?);
+    parse(&text.map_err(|_| anyhow!("it is not UTF-8, which TOML requires"))?)
+}
+
+fn parse(text: &str) -> Result<NodeOptions> {
+    let text = text.trim_start_matches('\u{feff}');
+    let line = |error: &toml::de::Error| {
+        let before = error.span().map_or(0, |span| span.start);
+        1 + text.bytes().take(before).filter(|&b| b == b'\n').count()
+    };
+    let document = toml::Deserializer::parse(text)
+        .map_err(|error| anyhow!("line {}: {}", line(&error), error.message()))?;
+    serde_path_to_error::deserialize(document).map_err(|error| {
+        let (key, error) = (error.path(), error.inner());
+        anyhow!("line {}, key `{key}`: {}", line(error), error.message())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, Command};
+
+    use super::*;
+
+    #[test]
+    fn every_flag_has_its_variable_and_its_key() {
+        let keys = parse("no_such_key = 1").unwrap_err().to_string();
+        for flag in NodeOptions::augment_args(Command::new("serve")).get_arguments() {
+            let key = flag.get_long().unwrap().replace('-', "_");
+            let variable = format!("THAWBOX_{}", key.to_uppercase());
+            assert_eq!(flag.get_env().unwrap(), variable.as_str());
+            assert_eq!(keys.contains(&format!("`{key}`")), key != "config", "{key}");
+        }
+    }
+
+    #[test]
+    fn a_flag_wins_over_the_file_and_the_file_over_a_default() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = "data_dir = '/srv/a b'\nnode_name = 'filed'\nallow_emulation = true\n";
+        std::fs::write(&file, text).unwrap();
+        let flags = NodeOptions {
+            config: Some(file.path().into()),
+            node_name: "flagged".parse().ok(),
+            allow_emulation: Some(false),
+            ..NodeOptions::default()
+        };
+        let settings = flags.resolve().unwrap();
+        assert_eq!(settings.node_name, "flagged");
+        assert!(!settings.allow_emulation);
+        assert_eq!(settings.catalog, Path::new("/srv/a b/catalog.db"));
+        assert_eq!(settings.bucket.url, "file:///srv/a%20b/store");
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_reads_the_same() {
+        let options = parse("\u{feff}cache_size = '2MiB'\r\nmin_free_space = 4096\r\n").unwrap();
+        assert_eq!(options.cache_size.unwrap().0, 2 * MIB);
+        assert_eq!(options.min_free_space.unwrap().0, 4096);
+    }
+
+    #[test]
+    fn a_mistake_in_the_file_is_named_with_its_line() {
+        for (text, expected) in [
+            ("\ndata-dir = '/srv'", "line 2, key `data-dir`: unknown"),
+            ("cache_size = 'lots'", "line 1, key `cache_size`: expected"),
+            ("allow_emulation = 'yes'", "line 1, key `allow_emulation`"),
+            ("catalog = 'postgres://db'", "not in this release"),
+            ("\n\nnode_name = 'a", "line 3: "),
+        ] {
+            let error = parse(text).unwrap_err().to_string();
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! The kinds of value that options take, each checked the same way in a flag and in a file.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use serde::{Deserialize, Deserializer, de};
+use url::Url;
+
+use crate::units;
+
+macro_rules! value {
+    ($(#[$doc:meta])* $name:ident($inner:ty) = $parse:expr) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone)]
+        pub struct $name(pub $inner);
+
+        impl FromStr for $name {
+            type Err = anyhow::Error;
+
+            fn from_str(text: &str) -> Result<Self> {
+                Ok(Self($parse(text)?))
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                let text = match toml::Value::deserialize(deserializer)? {
+                    toml::Value::String(text) => text,
+                    toml::Value::Integer(number) => number.to_string(),
+                    _ => return Err(de::Error::custom("expected text in quotes")),
+                };
+                text.parse().map_err(de::Error::custom)
+            }
+        }
+    };
+}
+
+value!(Size(u64) = units::parse_size);
+value!(Timeout(Duration) = units::parse_duration);
+value!(NodeName(String) = node_name);
+value!(StoreUrl(String) = store_url);
+value!(CatalogFile(PathBuf) = catalog_file);
+value!(
+    /// Has no final slash, so that a path can follow it.
+    HttpUrl(String) = http_url
+);
+
+fn node_name(text: &str) -> Result<String> {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    ensure!(
+        (1..=63).contains(&text.len()) && text.bytes().all(allowed),
+        "expected up to 63 letters, digits, `.`, `_` and `-`"
+    );
+    Ok(text.into())
+}
+
+fn store_url(text: &str) -> Result<String> {
+    let fits = Url::parse(text).is_ok_and(|url| match url.scheme() {
+        "file" => text.starts_with("file:///"),
+        "s3" => url.has_host(),
+        _ => false,
+    });
+    ensure!(fits, "expected file:///DIR or s3://BUCKET/PREFIX");
+    Ok(text.into())
+}
+
+fn catalog_file(text: &str) -> Result<PathBuf> {
+    match text.split_once("://") {
+        Some(("sqlite", file)) if !file.is_empty() => Ok(file.into()),
+        Some(("postgres" | "postgresql", _)) => {
+            bail!("PostgreSQL catalogs are not in this release; use sqlite://FILE")
+        }
+        _ => bail!("expected sqlite://FILE, such as sqlite:///srv/catalog.db"),
+    }
+}
+
+fn http_url(text: &str) -> Result<String> {
+    let fits = Url::parse(text).is_ok_and(|url| {
+        matches!(url.scheme(), "http" | "https") && url.query().or(url.fragment()).is_none()
+    });
+    ensure!(fits, "expected a URL, such as http://10.0.0.5:7070");
+    Ok(text.trim().trim_end_matches('/').into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_store_needs_an_absolute_folder_or_a_bucket() {
+        for text in ["file:///srv/store", "s3://sessions", "s3://sessions/fleet"] {
+            assert!(store_url(text).is_ok(), "{text}");
+        }
+        for text in ["/srv/store", "file://srv/store", "s3://", "gs://sessions"] {
+            assert!(store_url(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn an_http_url_needs_its_scheme_and_loses_its_final_slash() {
+        assert_eq!(http_url("https://a:1/x/").unwrap(), "https://a:1/x");
+        assert!(http_url("localhost:7070").is_err());
+    }
+
+    #[test]
+    fn a_node_name_is_short_and_plain() {
+        assert!(node_name("node-1.eu_west").is_ok());
+        for text in ["", "a b", "a/b", &"a".repeat(64)] {
+            assert!(node_name(text).is_err(), "{text}");
+        }
+    }
+}
