@@ -1,0 +1,89 @@
+//! Starts nodes and speaks to them as a user would.
+//!
+//! A test makes a [`Fleet`] of its own, starts [`Node`]s in it, and drives a
+//! [`Sandbox`] through one of them. Dropping these undoes all that they started.
+
+mod api;
+mod fleet;
+mod keeper;
+mod minio;
+mod node;
+mod proxy;
+mod sandbox;
+mod scratch;
+mod stream;
+
+use std::io::Read;
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::{Duration, Instant};
+
+pub use api::{Api, Call, Json, Reply, failure, succeeded};
+pub use fleet::Fleet;
+pub use keeper::Keeper;
+pub use node::Node;
+pub use proxy::Link;
+pub use sandbox::Sandbox;
+pub use scratch::{mounts_under, vms_under};
+pub use stream::{Event, Session, Socket, output};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_thawbox");
+/// The operator's key of every fleet.
+pub const API_KEY: &str = "the-key-of-the-system-tests";
+pub const MIB: u64 = 1 << 20;
+
+/// Long enough that only a hang reaches it, even on a loaded machine.
+pub const PATIENCE: Duration = Duration::from_secs(240);
+
+/// Polls until `probe` has a value.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+/// Endless bytes that do not compress, the same for the same seed.
+pub fn noise(seed: &str) -> blake3::OutputReader {
+    blake3::Hasher::new().update(seed.as_bytes()).finalize_xof()
+}
+
+/// The start of [`noise`].
+pub fn noise_bytes(seed: &str, length: u64) -> Vec<u8> {
+    let mut bytes = vec![0; usize::try_from(length).unwrap()];
+    noise(seed).read_exact(&mut bytes).unwrap();
+    bytes
+}
+
+/// An address for a server that cannot pick its own port and say which.
+pub fn free_address() -> SocketAddr {
+    // Below the range that the kernel hands out, so nothing takes it meanwhile.
+    static NEXT_PORT: AtomicU16 = AtomicU16::new(20_000);
+    wait_for("a free port", || {
+        let port = NEXT_PORT.fetch_add(1, Ordering::Relaxed);
+        TcpListener::bind(("127.0.0.1", port))
+            .ok()?
+            .local_addr()
+            .ok()
+    })
+}
+
+/// A path that `scripts/test` hands over in a variable.
+fn provided(variable: &str) -> PathBuf {
+    std::env::var_os(variable)
+        .unwrap_or_else(|| {
+            panic!("{variable} is not set: run these tests with `sudo scripts/test`")
+        })
+        .into()
+}
