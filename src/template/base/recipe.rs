@@ -1,0 +1,64 @@
+//! What the image is made of.
+//!
+//! Whatever shapes the image belongs here, because [`digest`] names a build.
+
+pub const SUITE: &str = "trixie";
+
+pub const CUSTOMIZE: &str = include_str!("customize.sh");
+
+pub const MMDEBSTRAP_OPTIONS: &[&str] = &[
+    "--variant=minbase",
+    "--architectures=amd64",
+    "--include=bash,ca-certificates,curl,git,iproute2,ncurses-base,ncurses-bin,procps,sudo",
+    "--include=python-is-python3,python3,python3-pip,python3-venv",
+    "--dpkgopt=path-exclude=/usr/share/doc/*",
+    "--dpkgopt=path-include=/usr/share/doc/*/copyright",
+    "--dpkgopt=path-exclude=/usr/share/info/*",
+    "--dpkgopt=path-exclude=/usr/share/locale/*",
+    "--dpkgopt=path-exclude=/usr/share/man/*",
+    // Some packages fail to install without the folders that their pages go in.
+    "--dpkgopt=path-include=/usr/share/man/man[1-9]",
+];
+
+/// The guest's devices and root file system, then what workloads commonly expect.
+pub const MODULES: &[&str] = &[
+    "virtio_mmio",
+    "virtio_blk",
+    "virtio_net",
+    "virtio_rng",
+    "crc32c_generic",
+    "ext4",
+    "fuse",
+    "overlay",
+    "loop",
+    "tun",
+];
+
+/// The least size of a sandbox's disk. The agent grows the file system at boot.
+pub const DISK_BYTES: u64 = 1 << 30;
+
+/// Everything is spelled out so that the host's mke2fs.conf has no say. With
+/// `meta_bg`, growth needs no reserved descriptor blocks and writes few copies.
+pub const MKE2FS_OPTIONS: &[&str] = &[
+    "-text4",
+    "-b4096",
+    "-I256",
+    "-i16384",
+    "-m0",
+    "-Onone,has_journal,ext_attr,dir_index,filetype,meta_bg,extent,64bit,flex_bg,\
+     sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum",
+    "-Elazy_itable_init=1,lazy_journal_init=1,nodiscard",
+];
+
+pub fn digest() -> String {
+    let recipe = (
+        SUITE,
+        CUSTOMIZE,
+        MMDEBSTRAP_OPTIONS,
+        MODULES,
+        DISK_BYTES,
+        MKE2FS_OPTIONS,
+    );
+    let hash = blake3::hash(serde_json::json!(recipe).to_string().as_bytes());
+    hex::encode(&hash.as_bytes()[..8])
+}
