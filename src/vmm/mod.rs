@@ -1,19 +1,93 @@
 //! Hypervisors, behind one small trait.
+//!
+//! A driver hands the paths of a VM's disk and memory to its hypervisor and never
+//! opens them itself. This process serves those files, and one that is killed
+//! while it waits for its own answer can never exit.
 
-use std::io;
+mod host;
+mod leftovers;
+mod pidfd;
+mod process;
+mod qemu;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use crate::net::Namespace;
 use crate::store::{Page, PageIndex};
+pub use leftovers::clear_leftovers;
 
 #[derive(Debug, thiserror::Error)]
 pub enum VmError {
+    #[error("this build has no Firecracker driver: choose the hypervisor `qemu` or `auto`")]
+    NoFirecracker,
+    #[error("cannot run {program}: {cause}; install the package {package}")]
+    NotInstalled {
+        program: &'static str,
+        package: &'static str,
+        cause: io::Error,
+    },
+    #[error("QEMU 7.2 or later is needed, but the installed one says {0:?}")]
+    Version(String),
+    #[error("cannot {action}: {cause}")]
+    Host {
+        action: &'static str,
+        cause: io::Error,
+    },
+    /// Holds what [`Vm::ended`] says.
+    #[error("{0}")]
+    Ended(String),
+    #[error("the hypervisor refused `{command}`: {reason}")]
+    Refused {
+        command: &'static str,
+        reason: String,
+    },
+    #[error(
+        "the hypervisor did not finish `{command}` within {} s: the guest may be waiting \
+         for the bucket or for free disk space",
+        .waited.as_secs()
+    )]
+    Stalled {
+        command: &'static str,
+        waited: Duration,
+    },
+    #[error("the snapshot's device state was not written by this hypervisor")]
+    ForeignState,
     #[error("cannot keep the guest's memory on this node: {0}")]
     Sink(io::Error),
+}
+
+impl VmError {
+    fn host<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
+        move |cause| Self::Host {
+            action,
+            cause: cause.into(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Choice {
+    /// The best that this host and build can run
+    #[default]
+    Auto,
+    /// Firecracker, on KVM
+    Firecracker,
+    /// QEMU, on KVM where it works and otherwise emulating
+    Qemu,
+}
+
+pub async fn select(choice: Choice) -> Result<Arc<dyn Hypervisor>, VmError> {
+    match choice {
+        Choice::Firecracker => Err(VmError::NoFirecracker),
+        Choice::Auto | Choice::Qemu => Ok(Arc::new(qemu::Qemu::detect().await?)),
+    }
 }
 
 /// What a snapshot's device state depends on. It restores only where this is equal.
@@ -25,12 +99,24 @@ pub struct Fingerprint {
     pub cpu: String,
 }
 
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            hypervisor,
+            version,
+            accelerator,
+            cpu,
+        } = self;
+        write!(f, "{hypervisor} {version} ({accelerator}, {cpu})")
+    }
+}
+
 pub struct VmSpec {
     pub vcpu: u32,
     pub memory_mib: u32,
     pub disk: PathBuf,
     pub network: Arc<Namespace>,
-    /// An empty folder for the VM's sockets, pid file and console log.
+    /// An empty folder for the record by which [`clear_leftovers`] finds the VM.
     pub run_dir: PathBuf,
 }
 

@@ -1,0 +1,226 @@
+//! The driver for QEMU's `microvm`, on KVM or under emulation.
+//!
+//! QEMU's own snapshots copy all of memory. This driver asks it only for the
+//! state of its devices, and takes the changed pages out of its process.
+
+mod instance;
+mod machine;
+mod memory;
+mod qmp;
+mod state;
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use nix::sys::signal::Signal;
+use tokio::process::Command;
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+
+use super::host::{self, Cpu};
+use super::{Fingerprint, Hypervisor, PageSink, Vm, VmError, VmSpec};
+use crate::net::Namespace;
+use instance::Instance;
+use machine::{Accelerator, EMULATED_CPU, FIRMWARE_ADDRESS, FIRMWARE_BYTES, PROGRAM, Start};
+use memory::{Region, Tracker};
+use state::DeviceState;
+
+const OLDEST_VERSION: (u32, u32) = (7, 2);
+
+pub struct Qemu {
+    accelerator: Accelerator,
+    fingerprint: Fingerprint,
+}
+
+impl Qemu {
+    pub async fn detect() -> Result<Self, VmError> {
+        let asked = Command::new(PROGRAM).arg("--version").output().await;
+        let output = asked.map_err(|cause| VmError::NotInstalled {
+            program: PROGRAM,
+            package: "qemu-system-x86",
+            cause,
+        })?;
+        let said = [output.stdout, output.stderr].concat();
+        let version = version(&String::from_utf8_lossy(&said))?;
+        let (accelerator, name, cpu) = blocking(|| {
+            let cpu = Cpu::of_host().map_err(VmError::host("read /proc/cpuinfo"))?;
+            if cpu.runs_kvm() {
+                return Ok((Accelerator::Kvm, "kvm", cpu.model));
+            }
+            let tsc_khz = host::tsc_khz().map_err(VmError::host("read the host's clock"))?;
+            Ok((Accelerator::Tcg { tsc_khz }, "tcg", emulated_cpu(tsc_khz)))
+        })
+        .await?;
+        Ok(Self {
+            accelerator,
+            fingerprint: Fingerprint {
+                hypervisor: "qemu".into(),
+                version,
+                accelerator: name.into(),
+                cpu,
+            },
+        })
+    }
+}
+
+/// `microvm` has no versioned models, so device state fits one release and its fixes.
+fn version(banner: &str) -> Result<String, VmError> {
+    let parse = || {
+        let mut numbers = banner.split_once("version ")?.1.split(['.', ' ', '\n']);
+        Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+    };
+    match parse() {
+        Some((major, minor)) if (major, minor) >= OLDEST_VERSION => Ok(format!("{major}.{minor}")),
+        _ => Err(VmError::Version(banner.trim().to_owned())),
+    }
+}
+
+/// A guest keeps time by the counter's rate at its boot, so the rate is part of
+/// the CPU. It is rounded at x70 MHz, away from the rates of real processors, so
+/// that every measurement on one host gives the same name.
+fn emulated_cpu(tsc_khz: u128) -> String {
+    let tenths = (tsc_khz + 30_000) / 100_000;
+    format!("{EMULATED_CPU} at {}.{} GHz", tenths / 10, tenths % 10)
+}
+
+#[async_trait]
+impl Hypervisor for Qemu {
+    fn fingerprint(&self) -> &Fingerprint {
+        &self.fingerprint
+    }
+
+    fn emulated(&self) -> bool {
+        matches!(self.accelerator, Accelerator::Tcg { .. })
+    }
+
+    async fn boot(
+        &self,
+        spec: VmSpec,
+        kernel: &Path,
+        initramfs: &Path,
+    ) -> Result<Box<dyn Vm>, VmError> {
+        let start = Start::Boot { kernel, initramfs };
+        let instance = Instance::spawn(self.accelerator, &spec, &start, None)?;
+        let vm = QemuVm::attach(instance, spec, &start).await?;
+        vm.resume().await?;
+        Ok(Box::new(vm))
+    }
+
+    async fn restore(
+        &self,
+        spec: VmSpec,
+        memory: &Path,
+        device_state: &[u8],
+    ) -> Result<Box<dyn Vm>, VmError> {
+        let state = DeviceState::decode(device_state)?;
+        let (start, stream) = (Start::Restore { memory }, state.migration_stream());
+        let instance = Instance::load(self.accelerator, &spec, &start, &stream).await?;
+        let vm = QemuVm::attach(instance, spec, &start).await?;
+        let firmware = vm.firmware;
+        blocking(move || {
+            let written = firmware.overwrite(&state.firmware);
+            written.map_err(VmError::host("restore the guest's firmware"))
+        })
+        .await?;
+        Ok(Box::new(vm))
+    }
+}
+
+struct QemuVm {
+    instance: Instance,
+    firmware: Region,
+    tracker: Arc<Mutex<Tracker>>,
+    _network: Arc<Namespace>,
+}
+
+impl QemuVm {
+    async fn attach(instance: Instance, spec: VmSpec, start: &Start<'_>) -> Result<Self, VmError> {
+        let ram = instance.locate(0, (spec.memory_mib as usize) << 20).await?;
+        let tracker = Tracker::new(ram, matches!(start, Start::Boot { .. }))
+            .map_err(VmError::host("open the hypervisor's page map"))?;
+        Ok(Self {
+            firmware: instance.locate(FIRMWARE_ADDRESS, FIRMWARE_BYTES).await?,
+            instance,
+            tracker: Arc::new(Mutex::new(tracker)),
+            _network: spec.network,
+        })
+    }
+}
+
+#[async_trait]
+impl Vm for QemuVm {
+    async fn pause(&self) -> Result<(), VmError> {
+        self.instance.pause().await
+    }
+
+    async fn resume(&self) -> Result<(), VmError> {
+        self.instance.resume().await
+    }
+
+    async fn capture(&self, sink: Arc<dyn PageSink>) -> Result<Vec<u8>, VmError> {
+        // The scan owns the lock, so that one whose caller has left still ends
+        // before the next begins.
+        let mut tracker = Arc::clone(&self.tracker).lock_owned().await;
+        let devices = self.instance.save_devices().await?;
+        let region = self.firmware;
+        blocking(move || {
+            let mut firmware = vec![0; region.bytes];
+            let read = region.read_at(0, &mut firmware);
+            read.map_err(VmError::host("read the guest's firmware"))?;
+            tracker.report_changes(&*sink)?;
+            let encoded = DeviceState { firmware, devices }.encode();
+            encoded.map_err(VmError::host("compress device state"))
+        })
+        .await
+    }
+
+    fn set_frozen(&self, frozen: bool) {
+        let signal = if frozen {
+            Signal::SIGSTOP
+        } else {
+            Signal::SIGCONT
+        };
+        self.instance.process.signal(signal);
+    }
+
+    async fn ended(&self) -> String {
+        self.instance.process.ended().await
+    }
+
+    async fn kill(&self) {
+        let process = &self.instance.process;
+        if process.kill().await.is_none() {
+            tracing::warn!(pid = %process.pid(), "a killed hypervisor is slow to exit");
+        }
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, VmError> + Send + 'static,
+) -> Result<T, VmError> {
+    let joined = spawn_blocking(work).await.map_err(io::Error::other);
+    joined.map_err(VmError::host("finish a background task"))?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_version_ignores_fixes_and_must_be_new_enough() {
+        let of = |number| version(&format!("QEMU emulator version {number} (Debian 1:9.9)\n"));
+        assert_eq!(of("7.2.22").unwrap(), "7.2");
+        assert_eq!(of("10.0.2").unwrap(), "10.0");
+        assert!(of("6.2.0").unwrap_err().to_string().contains("6.2.0"));
+        assert!(version("").is_err());
+    }
+
+    #[test]
+    fn measurements_of_one_clock_rate_name_one_cpu() {
+        assert_eq!(emulated_cpu(2_245_780), emulated_cpu(2_250_020));
+        assert_eq!(emulated_cpu(2_596_120), emulated_cpu(2_600_010));
+        assert_ne!(emulated_cpu(2_600_000), emulated_cpu(2_700_000));
+    }
+}

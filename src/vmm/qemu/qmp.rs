@@ -1,0 +1,188 @@
+//! QEMU's control protocol.
+//!
+//! One task owns the socket and runs commands in the order they were sent, each
+//! to its end. A caller that stops waiting therefore cannot put replies out of step.
+
+use std::io;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep_until};
+
+const WRITE_RETRY: Duration = Duration::from_millis(500);
+
+/// What a command returned, or why QEMU refused it.
+pub type Outcome = Result<Value, String>;
+
+pub struct Qmp {
+    queue: mpsc::UnboundedSender<Call>,
+}
+
+struct Call {
+    command: &'static str,
+    arguments: Value,
+    reply: oneshot::Sender<Outcome>,
+}
+
+impl Qmp {
+    pub fn new(socket: UnixStream) -> Self {
+        let (queue, calls) = mpsc::unbounded_channel();
+        let (reader, writer) = socket.into_split();
+        let session = Session {
+            lines: BufReader::new(reader).lines(),
+            writer,
+            should_run: false,
+            retry_at: None,
+        };
+        tokio::spawn(async move {
+            if let Err(error) = session.serve(calls).await {
+                tracing::debug!(%error, "QEMU's monitor closed");
+            }
+        });
+        Self { queue }
+    }
+
+    /// Queues a command, which runs whether or not its reply is awaited. The
+    /// reply's channel closes if QEMU has gone.
+    pub fn send(&self, command: &'static str, arguments: Value) -> oneshot::Receiver<Outcome> {
+        let (reply, outcome) = oneshot::channel();
+        // A call that cannot be queued is dropped, and its `reply` with it.
+        let _ = self.queue.send(Call {
+            command,
+            arguments,
+            reply,
+        });
+        outcome
+    }
+}
+
+struct Session {
+    lines: Lines<BufReader<OwnedReadHalf>>,
+    writer: OwnedWriteHalf,
+    /// Whether `cont` was sent more recently than `stop`.
+    should_run: bool,
+    /// Set while QEMU holds the guest because a write found no space.
+    retry_at: Option<Instant>,
+}
+
+impl Session {
+    async fn serve(mut self, mut calls: mpsc::UnboundedReceiver<Call>) -> io::Result<()> {
+        let _greeting = self.receive().await?;
+        let negotiated = self.execute("qmp_capabilities", json!({})).await?;
+        negotiated.map_err(io::Error::other)?;
+        loop {
+            let retry = self.retry_at.filter(|_| self.should_run);
+            tokio::select! {
+                call = calls.recv() => {
+                    let Some(call) = call else { return Ok(()) };
+                    let outcome = self.execute(call.command, call.arguments).await?;
+                    let _ = call.reply.send(outcome);
+                }
+                event = self.receive() => drop(event?),
+                () = sleep_until(retry.unwrap_or_else(Instant::now)), if retry.is_some() => {
+                    if let Err(reason) = self.execute("cont", json!({})).await? {
+                        tracing::warn!(reason, "cannot continue a guest after a failed write");
+                    }
+                }
+            }
+        }
+    }
+
+    async fn execute(&mut self, command: &str, arguments: Value) -> io::Result<Outcome> {
+        match command {
+            "stop" => self.should_run = false,
+            "cont" => (self.should_run, self.retry_at) = (true, None),
+            _ => {}
+        }
+        let request = json!({ "execute": command, "arguments": arguments });
+        let request = format!("{request}\n");
+        self.writer.write_all(request.as_bytes()).await?;
+        loop {
+            let mut message = self.receive().await?;
+            if let Some(returned) = message.get_mut("return") {
+                return Ok(Ok(returned.take()));
+            }
+            if let Some(reason) = message["error"]["desc"].as_str() {
+                return Ok(Err(reason.to_owned()));
+            }
+        }
+    }
+
+    /// Cancel-safe.
+    async fn receive(&mut self) -> io::Result<Value> {
+        let line = self.lines.next_line().await?;
+        let message: Value = serde_json::from_str(&line.ok_or(io::ErrorKind::UnexpectedEof)?)?;
+        if message["event"] == "BLOCK_IO_ERROR" {
+            let details = &message["data"];
+            tracing::warn!(%details, "a guest's disk request failed");
+            if details["action"] == "stop" {
+                self.retry_at = Some(Instant::now() + WRITE_RETRY);
+            }
+        }
+        Ok(message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Peer(BufReader<UnixStream>);
+
+    impl Peer {
+        async fn say(&mut self, message: Value) {
+            let line = format!("{message}\r\n");
+            self.0.write_all(line.as_bytes()).await.unwrap();
+        }
+
+        async fn answer(&mut self, command: &str, reply: Value) {
+            let mut line = String::new();
+            self.0.read_line(&mut line).await.unwrap();
+            let request: Value = serde_json::from_str(&line).unwrap();
+            assert_eq!(request["execute"], command);
+            self.say(reply).await;
+        }
+    }
+
+    async fn connect() -> (Qmp, Peer) {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let (qmp, mut peer) = (Qmp::new(ours), Peer(BufReader::new(theirs)));
+        peer.say(json!({"QMP": {}})).await;
+        peer.answer("qmp_capabilities", json!({"return": {}})).await;
+        (qmp, peer)
+    }
+
+    #[tokio::test]
+    async fn an_abandoned_call_still_runs_and_keeps_its_own_reply() {
+        let (qmp, mut peer) = connect().await;
+        drop(qmp.send("stop", json!({})));
+        let next = qmp.send("cont", json!({}));
+        peer.answer("stop", json!({"return": {}})).await;
+        peer.say(json!({"event": "STOP"})).await;
+        peer.answer("cont", json!({"error": {"desc": "no"}})).await;
+        assert_eq!(next.await.unwrap(), Err("no".into()));
+    }
+
+    #[tokio::test]
+    async fn calls_end_when_qemu_does() {
+        let (qmp, peer) = connect().await;
+        let waiting = qmp.send("stop", json!({}));
+        drop(peer);
+        assert!(waiting.await.is_err());
+        assert!(qmp.send("cont", json!({})).await.is_err());
+    }
+
+    #[tokio::test]
+    async fn a_guest_held_by_a_full_disk_is_continued() {
+        let (qmp, mut peer) = connect().await;
+        drop(qmp.send("cont", json!({})));
+        peer.answer("cont", json!({"return": {}})).await;
+        let full = json!({"event": "BLOCK_IO_ERROR", "data": {"action": "stop"}});
+        peer.say(full).await;
+        peer.answer("cont", json!({"return": {}})).await;
+    }
+}
