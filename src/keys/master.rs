@@ -1,0 +1,101 @@
+//! The master key file, which is the default key provider.
+//!
+//! The file appears whole or not at all, and is never replaced: losing it loses every snapshot.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use zeroize::Zeroizing;
+
+use super::{DataKey, KeyError, KeyId, KeyProvider, SealingKey, random_secret};
+
+const WRAPPING_CONTEXT: &str = "thawbox 1 key wrapping";
+
+/// A path that names something else, such as a device, must not be read to its end.
+const MAX_FILE_LEN: u16 = 4096;
+
+#[derive(Clone)]
+pub struct MasterKey(Zeroizing<[u8; 32]>);
+
+impl MasterKey {
+    /// Reads a file of 64 hex digits, which whitespace and a byte order mark may surround.
+    pub fn load(path: &Path) -> Result<Self, KeyError> {
+        let mut text = Zeroizing::new(Vec::with_capacity(MAX_FILE_LEN.into()));
+        File::open(path)
+            .and_then(|file| file.take(MAX_FILE_LEN.into()).read_to_end(&mut text))
+            .map_err(|cause| file_error("read", path, cause))?;
+        let digits = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
+        let mut key = Zeroizing::new([0; 32]);
+        hex::decode_to_slice(digits.trim_ascii(), key.as_mut())
+            .map_err(|_| KeyError::MalformedFile { path: path.into() })?;
+        Ok(Self(key))
+    }
+
+    /// Writes a new key that only its owner can read, or loads the one that is already there.
+    pub fn create(path: &Path) -> Result<Self, KeyError> {
+        let key = Self(random_secret());
+        match key.publish(path) {
+            Ok(()) => Ok(key),
+            Err(_) if path.exists() => Self::load(path),
+            Err(cause) => Err(file_error("create", path, cause)),
+        }
+    }
+
+    /// An independent key for the purpose that `context` names.
+    pub fn derive(&self, context: &str) -> [u8; 32] {
+        blake3::derive_key(context, self.0.as_ref())
+    }
+
+    fn publish(&self, path: &Path) -> io::Result<()> {
+        let path = std::path::absolute(path)?;
+        let dir = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
+        fs::create_dir_all(dir)?;
+        // Temporary files are created with mode 0600.
+        let mut file = tempfile::NamedTempFile::new_in(dir)?;
+        let digits = Zeroizing::new(hex::encode(self.0.as_ref()));
+        writeln!(file, "{}", digits.as_str())?;
+        file.as_file().sync_all()?;
+        file.persist_noclobber(&path)?;
+        File::open(dir)?.sync_all()
+    }
+
+    fn wrapping_key(&self) -> SealingKey {
+        SealingKey::new(&Zeroizing::new(self.derive(WRAPPING_CONTEXT)))
+    }
+}
+
+impl std::fmt::Debug for MasterKey {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("MasterKey(..)")
+    }
+}
+
+impl KeyProvider for MasterKey {
+    fn name(&self) -> &'static str {
+        "master-key-file"
+    }
+
+    fn wrap_key(&self, id: KeyId, key: &DataKey) -> Result<Vec<u8>, KeyError> {
+        let mut wrapped = Vec::new();
+        self.wrapping_key()
+            .seal(&id.0, key.0.as_ref(), &mut wrapped);
+        Ok(wrapped)
+    }
+
+    fn unwrap_key(&self, id: KeyId, wrapped: &[u8]) -> Result<DataKey, KeyError> {
+        let plain = self.wrapping_key().open(&id.0, wrapped).map(Zeroizing::new);
+        plain
+            .and_then(|plain| plain.as_slice().try_into().ok())
+            .map(|key| DataKey(Zeroizing::new(key)))
+            .ok_or(KeyError::WrongMasterKey(id))
+    }
+}
+
+fn file_error(action: &'static str, path: &Path, cause: io::Error) -> KeyError {
+    KeyError::File {
+        action,
+        path: path.into(),
+        cause,
+    }
+}
