@@ -1,4 +1,49 @@
-//! The page store.
+//! The page store: snapshots as deduplicated, encrypted pages in a bucket.
+//!
+//! It knows nothing of VMs or SQL. Whatever it returns has been authenticated, so damage is an
+//! error and never wrong bytes. `docs/formats.md` specifies what it writes.
+
+mod bucket;
+mod cache;
+mod dedup;
+mod error;
+mod fleet;
+mod format;
+mod frames;
+mod hot;
+mod ids;
+mod keyring;
+mod metrics;
+mod readahead;
+mod recent;
+mod snapshot;
+mod source;
+#[cfg(test)]
+pub mod testing;
+#[cfg(test)]
+mod tests;
+mod tree;
+mod write;
+
+use std::sync::Arc;
+
+pub use bucket::{Bucket, BucketConfig, BucketProblem, check_bucket};
+pub use cache::CacheConfig;
+pub use error::StoreError;
+pub use format::root::{Image, RootMeta};
+pub use ids::{PackId, RootId, UploadId};
+pub use snapshot::Snapshot;
+pub use source::{FileSource, PageSource};
+pub use write::{Draft, ImageChange, Written};
+
+use crate::ids::FleetId;
+use crate::keys::{KeyId, MasterKey};
+use cache::Cache;
+use dedup::Dedup;
+use format::object::{Header, Object};
+use format::root::Root;
+use frames::Frames;
+use keyring::Keyring;
 
 /// The unit of deduplication, in bytes.
 pub const PAGE_SIZE: usize = 4096;
@@ -19,5 +64,74 @@ impl PageIndex {
     /// The byte offset at which this page starts.
     pub fn offset(self) -> u64 {
         self.0 * PAGE_SIZE as u64
+    }
+}
+
+/// One node's view of the bucket. All methods but `open` block, and work from any thread.
+#[derive(Clone)]
+pub struct Store {
+    bucket: Bucket,
+    keyring: Arc<Keyring>,
+    cache: Arc<Cache>,
+    frames: Arc<Frames>,
+    dedup: Arc<Dedup>,
+}
+
+impl Store {
+    /// Claims an empty bucket for `fleet`, or checks that it is this fleet's and this key's.
+    pub async fn open(
+        bucket: Bucket,
+        master: MasterKey,
+        fleet: FleetId,
+        cache: CacheConfig,
+    ) -> Result<Self, StoreError> {
+        metrics::register();
+        let (joining, key) = (bucket.clone(), master.clone());
+        let join = move || fleet::join(&joining, &key, fleet);
+        bucket.unblock(join).await?;
+        let cache = Arc::new(bucket.unblock(|| Cache::open(cache)).await?);
+        let keyring = Arc::new(Keyring::new(bucket.clone(), Box::new(master)));
+        let frames = Frames::new(bucket.clone(), keyring.clone(), cache.clone());
+        Ok(Self {
+            bucket,
+            keyring,
+            cache,
+            frames: Arc::new(frames),
+            dedup: Arc::default(),
+        })
+    }
+
+    /// Makes a data key and stores it, wrapped, in the bucket.
+    pub fn create_key(&self, owner: &str) -> Result<KeyId, StoreError> {
+        self.keyring.create(owner)
+    }
+
+    /// Fetches a root. Its pages are fetched when they are read.
+    pub fn open_snapshot(&self, root: RootId) -> Result<Arc<Snapshot>, StoreError> {
+        let object = Object::Root(root);
+        let bytes = self.bucket.get(object).wait()?;
+        let header = Header::parse(object, &bytes)?;
+        let contents = Root::open(&self.keyring.sealer(object, header)?, &bytes)?;
+        Ok(Snapshot::new(self.frames.clone(), root, contents))
+    }
+
+    /// Stores a snapshot. It is durable in the bucket when this returns.
+    pub fn write(&self, draft: Draft<'_>) -> Result<Written, StoreError> {
+        write::write(self, draft)
+    }
+
+    /// The disk space that the cache takes.
+    pub fn cache_bytes(&self) -> u64 {
+        self.cache.bytes()
+    }
+
+    /// Frees at least `bytes` of disk, or all that the cache holds, and returns how much.
+    pub fn evict_cache(&self, bytes: u64) -> u64 {
+        self.cache.evict(bytes)
+    }
+
+    /// While filling is not allowed, what is fetched goes to a small cache in memory instead.
+    pub fn set_cache_filling(&self, allowed: bool) {
+        self.cache.set_filling(allowed);
     }
 }

@@ -1,0 +1,185 @@
+//! Turns the operator's settings into a client for a directory or for S3.
+//!
+//! Credentials come only from where the environment points. Left to itself, the S3 client would
+//! ask the cloud's metadata service, an address that nobody configured.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting};
+use object_store::{BackoffConfig, ClientOptions, RetryConfig};
+use url::Url;
+
+use crate::store::StoreError;
+
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Each way to give credentials. The first whose variables are all set is used.
+const CREDENTIALS: [[(&str, Setting); 2]; 3] = [
+    [
+        ("AWS_ACCESS_KEY_ID", Setting::AccessKeyId),
+        ("AWS_SECRET_ACCESS_KEY", Setting::SecretAccessKey),
+    ],
+    [
+        ("AWS_WEB_IDENTITY_TOKEN_FILE", Setting::WebIdentityTokenFile),
+        ("AWS_ROLE_ARN", Setting::RoleArn),
+    ],
+    [
+        (
+            "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+            Setting::ContainerCredentialsFullUri,
+        ),
+        (
+            "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+            Setting::ContainerAuthorizationTokenFile,
+        ),
+    ],
+];
+
+const CREDENTIAL_OPTIONS: [(&str, Setting); 3] = [
+    ("AWS_SESSION_TOKEN", Setting::Token),
+    ("AWS_ROLE_SESSION_NAME", Setting::RoleSessionName),
+    ("AWS_ENDPOINT_URL_STS", Setting::StsEndpoint),
+];
+
+/// Unset values, and credentials, come from the usual `AWS_*` variables.
+#[derive(Clone, Debug, Default)]
+pub struct BucketConfig {
+    /// `file:///DIR` or `s3://BUCKET/PREFIX`.
+    pub url: String,
+    /// Never includes the bucket's name.
+    pub s3_endpoint: Option<String>,
+    pub s3_region: Option<String>,
+    pub s3_virtual_hosted: bool,
+}
+
+pub enum Target {
+    Directory(PathBuf),
+    S3(S3Target),
+}
+
+pub struct S3Target {
+    pub bucket: String,
+    pub prefix: object_store::path::Path,
+    pub endpoint: Option<Url>,
+    pub region: String,
+    pub virtual_hosted: bool,
+    credentials: Vec<(Setting, String)>,
+}
+
+/// Looks up an environment variable.
+type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+impl BucketConfig {
+    pub(super) fn target(&self) -> Result<Target, StoreError> {
+        self.target_in(&|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
+    }
+
+    fn target_in(&self, env: Environment<'_>) -> Result<Target, StoreError> {
+        let invalid = || {
+            StoreError::Config(format!(
+                "the store `{}` is neither file:///ABSOLUTE/DIR nor s3://BUCKET/PREFIX",
+                self.url
+            ))
+        };
+        let url = Url::parse(&self.url).map_err(|_| invalid())?;
+        if url.query().is_some() || url.fragment().is_some() || url.port().is_some() {
+            return Err(invalid());
+        }
+        match (url.scheme(), url.host_str()) {
+            ("file", None) if self.url.starts_with("file://") => {
+                let dir = url.to_file_path().map_err(|()| invalid())?;
+                Ok(Target::Directory(dir))
+            }
+            ("s3", Some(bucket)) => Ok(Target::S3(S3Target {
+                bucket: bucket.into(),
+                prefix: object_store::path::Path::from_url_path(url.path())
+                    .map_err(|_| invalid())?,
+                endpoint: self.endpoint(env)?,
+                region: (self.s3_region.clone())
+                    .or_else(|| env("AWS_REGION"))
+                    .or_else(|| env("AWS_DEFAULT_REGION"))
+                    .unwrap_or_else(|| "us-east-1".into()),
+                virtual_hosted: self.s3_virtual_hosted,
+                credentials: credentials(env)?,
+            })),
+            _ => Err(invalid()),
+        }
+    }
+
+    fn endpoint(&self, env: Environment<'_>) -> Result<Option<Url>, StoreError> {
+        let names = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"];
+        let configured = self.s3_endpoint.clone();
+        let Some(text) = configured.or_else(|| names.into_iter().find_map(env)) else {
+            return Ok(None);
+        };
+        let problem = |what| StoreError::Config(format!("the S3 endpoint `{text}` {what}"));
+        let url = Url::parse(&text)
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https"))
+            .ok_or_else(|| problem("is not an http:// or https:// URL"))?;
+        if self.s3_virtual_hosted && url.domain().is_none() {
+            return Err(problem(
+                "is an IP address, but virtual-hosted addressing needs a host name",
+            ));
+        }
+        Ok(Some(url))
+    }
+}
+
+fn credentials(env: Environment<'_>) -> Result<Vec<(Setting, String)>, StoreError> {
+    let lookup = |&(name, setting): &(&str, Setting)| Some((setting, env(name)?));
+    let mut settings: Vec<_> = CREDENTIALS
+        .iter()
+        .find_map(|way| way.iter().map(lookup).collect())
+        .ok_or_else(|| {
+            let message = "no S3 credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
+            StoreError::Config(message.into())
+        })?;
+    settings.extend(CREDENTIAL_OPTIONS.iter().filter_map(lookup));
+    Ok(settings)
+}
+
+impl S3Target {
+    pub fn client(&self) -> Result<AmazonS3, StoreError> {
+        // The backend's watchdog bounds each request, by its size.
+        let options = ClientOptions::new()
+            .with_allow_http(true)
+            .with_connect_timeout(CONNECT_TIMEOUT)
+            .with_timeout_disabled();
+        let retry = RetryConfig {
+            backoff: BackoffConfig {
+                init_backoff: Duration::from_millis(50),
+                max_backoff: Duration::from_secs(1),
+                base: 3.0,
+            },
+            max_retries: 6,
+            retry_timeout: Duration::from_secs(4),
+        };
+        let mut builder = AmazonS3Builder::new()
+            .with_bucket_name(&self.bucket)
+            .with_region(&self.region)
+            .with_virtual_hosted_style_request(self.virtual_hosted)
+            .with_client_options(options)
+            .with_retry(retry);
+        if let Some(endpoint) = self.client_endpoint() {
+            builder = builder.with_endpoint(endpoint);
+        }
+        for (setting, value) in &self.credentials {
+            builder = builder.with_config(*setting, value);
+        }
+        builder
+            .build()
+            .map_err(|error| StoreError::Config(format!("cannot set up the S3 client: {error}")))
+    }
+
+    /// `object_store` expects a virtual-hosted endpoint to name the bucket already.
+    fn client_endpoint(&self) -> Option<String> {
+        let endpoint = self.endpoint.as_ref()?.as_str().trim_end_matches('/');
+        Some(if self.virtual_hosted {
+            endpoint.replacen("://", &format!("://{}.", self.bucket), 1)
+        } else {
+            endpoint.into()
+        })
+    }
+}

@@ -1,0 +1,126 @@
+//! Which pages the bucket already has, as far as this node remembers.
+//!
+//! It is a bounded cache of packs' indexes, so a miss costs bytes and never correctness. A page
+//! is found only under a key that the caller names: tenants do not deduplicate against each other.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use super::PackId;
+use super::format::frame::Location;
+use super::format::pack::{PackIndex, PackInfo, PageHash};
+use crate::keys::KeyId;
+
+/// 2 GiB of distinct pages, in about 45 MiB of memory.
+pub const MAX_PAGES: usize = 512 << 10;
+
+/// What a pack counts for beyond its pages, so that many small ones are bounded too.
+const PACK_WEIGHT: usize = 8;
+
+pub struct IndexedPack {
+    pub info: PackInfo,
+    pub index: PackIndex,
+}
+
+impl IndexedPack {
+    fn weight(&self) -> usize {
+        self.index.hashes().len() + PACK_WEIGHT
+    }
+}
+
+pub struct Dedup {
+    capacity: usize,
+    state: Mutex<State>,
+}
+
+struct State {
+    packs: LruCache<PackId, Arc<IndexedPack>>,
+    /// From a page's fingerprint to a pack and a position among its hashes.
+    pages: HashMap<u64, (Arc<IndexedPack>, usize)>,
+    weight: usize,
+}
+
+impl Default for Dedup {
+    fn default() -> Self {
+        Self::with_capacity(MAX_PAGES)
+    }
+}
+
+impl Dedup {
+    fn with_capacity(capacity: usize) -> Self {
+        let state = State {
+            packs: LruCache::unbounded(),
+            pages: HashMap::new(),
+            weight: 0,
+        };
+        Self {
+            capacity,
+            state: Mutex::new(state),
+        }
+    }
+
+    /// Whether the pack is indexed. If so, it counts as just used.
+    pub fn touch(&self, pack: PackId) -> bool {
+        self.state.lock().packs.promote(&pack)
+    }
+
+    pub fn find(&self, key: KeyId, hash: &PageHash) -> Option<(PackInfo, Location)> {
+        let state = &mut *self.state.lock();
+        let (pack, position) = state.pages.get(&fingerprint(key, hash))?;
+        if pack.info.header.key() != key || pack.index.hashes()[*position] != *hash {
+            return None;
+        }
+        state.packs.promote(&pack.info.id());
+        Some((pack.info, pack.index.locate(*position)))
+    }
+
+    pub fn insert(&self, pack: Arc<IndexedPack>) {
+        let state = &mut *self.state.lock();
+        if state.packs.promote(&pack.info.id()) {
+            return;
+        }
+        state.weight += pack.weight();
+        while state.weight > self.capacity
+            && let Some((_, oldest)) = state.packs.pop_lru()
+        {
+            state.forget(&oldest);
+        }
+        let key = pack.info.header.key();
+        for (position, hash) in pack.index.hashes().iter().enumerate() {
+            // The first copy stays: later ones are in hot runs, which are soon superseded.
+            let place = state.pages.entry(fingerprint(key, hash));
+            place.or_insert_with(|| (pack.clone(), position));
+        }
+        state.packs.put(pack.info.id(), pack);
+    }
+
+    /// Takes over what `other` knows.
+    pub fn absorb(&self, other: Self) {
+        for (_, pack) in other.state.into_inner().packs {
+            self.insert(pack);
+        }
+    }
+}
+
+impl State {
+    fn forget(&mut self, pack: &Arc<IndexedPack>) {
+        self.weight -= pack.weight();
+        let key = pack.info.header.key();
+        for hash in pack.index.hashes() {
+            let fingerprint = fingerprint(key, hash);
+            let place = self.pages.get(&fingerprint);
+            if place.is_some_and(|(holder, _)| Arc::ptr_eq(holder, pack)) {
+                self.pages.remove(&fingerprint);
+            }
+        }
+    }
+}
+
+/// Short, to save memory. A collision is only a miss, since `find` compares the whole hash.
+fn fingerprint(key: KeyId, hash: &PageHash) -> u64 {
+    let prefix = |bytes: &[u8]| u64::from_le_bytes(bytes.as_chunks().0[0]);
+    prefix(&key.0) ^ prefix(hash)
+}

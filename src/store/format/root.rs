@@ -1,0 +1,239 @@
+//! The root: one object that names everything a snapshot is made of.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::frame::{self, FrameRef, Location};
+use super::node::{FANOUT_BITS, location, put_location};
+use super::object::{HEADER_LEN, Sealer};
+use super::pack::{PREAMBLE_LEN, PackInfo};
+use super::wire::{Malformed, Reader, put_blob, put_count, put_number};
+use crate::store::{PAGE_SIZE, PackId, PageIndex, RootId, StoreError};
+
+/// The largest image: a tree of seven levels.
+pub const MAX_IMAGE_LEN: u64 = 1 << 54;
+
+/// A hot list's entry keeps this many bits for its image.
+const IMAGE_BITS: u32 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Image {
+    Memory = 0,
+    Disk = 1,
+    Kernel = 2,
+    Modules = 3,
+}
+
+impl Image {
+    fn from_code(code: u64) -> Result<Self, Malformed> {
+        match code {
+            0 => Ok(Self::Memory),
+            1 => Ok(Self::Disk),
+            2 => Ok(Self::Kernel),
+            3 => Ok(Self::Modules),
+            _ => Err(Malformed("it names an unknown image")),
+        }
+    }
+}
+
+impl fmt::Display for Image {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Memory => "memory",
+            Self::Disk => "disk",
+            Self::Kernel => "kernel",
+            Self::Modules => "modules",
+        })
+    }
+}
+
+/// Whose snapshot a root is. The store only keeps it, so that a lost catalog can be rebuilt.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RootMeta {
+    pub tenant: String,
+    pub sandbox: String,
+    pub generation: u64,
+    pub sequence: u64,
+    pub attributes: serde_json::Value,
+}
+
+/// One image's tree.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tree {
+    pub len: u64,
+    /// How many pages are not zero.
+    pub stored_pages: u64,
+    /// Absent when every page is zero.
+    pub top: Option<Location>,
+}
+
+impl Tree {
+    pub fn pages(&self) -> u64 {
+        self.len.div_ceil(PAGE_SIZE as u64)
+    }
+
+    /// The number of levels, leaves included.
+    pub fn height(&self) -> u32 {
+        let bits = u64::BITS - self.pages().saturating_sub(1).leading_zeros();
+        bits.div_ceil(FANOUT_BITS).max(1)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NeededPack {
+    pub info: PackInfo,
+    /// How many locations in the trees lie in this pack. Counting lets a checkpoint see that a
+    /// pack is no longer needed without walking the nodes that it did not change.
+    pub references: u64,
+}
+
+pub type PackTable = BTreeMap<PackId, NeededPack>;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Root {
+    pub meta: RootMeta,
+    pub parent: Option<RootId>,
+    pub packs: PackTable,
+    pub trees: BTreeMap<Image, Tree>,
+    pub hot: Vec<(Image, PageIndex)>,
+    /// Neighbouring frames of one pack, into which hot pages and their nodes were last gathered.
+    pub hot_run: Vec<FrameRef>,
+    pub device_state: Vec<u8>,
+}
+
+impl Root {
+    pub fn seal(&self, sealer: &Sealer) -> Vec<u8> {
+        let mut object = sealer.header.as_bytes().to_vec();
+        sealer.append(&mut object, &frame::compress(&self.encode()));
+        object
+    }
+
+    /// `object` must begin with the header that `sealer` was made from.
+    pub fn open(sealer: &Sealer, object: &[u8]) -> Result<Self, StoreError> {
+        let compressed = sealer.open(HEADER_LEN as u64, &object[HEADER_LEN..])?;
+        frame::decompress(&compressed)
+            .and_then(|body| Self::decode(&body))
+            .map_err(|malformed| malformed.within(sealer.object))
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        let meta = serde_json::to_vec(&self.meta).expect("the metadata has only string keys");
+        put_blob(&mut out, &meta);
+        out.push(self.parent.is_some().into());
+        out.extend(self.parent.iter().flat_map(|parent| parent.0));
+
+        put_count(&mut out, self.packs.len());
+        for (id, pack) in &self.packs {
+            out.extend_from_slice(&id.0);
+            out.extend_from_slice(&pack.info.preamble());
+            put_number(&mut out, pack.references);
+        }
+
+        let mut spelled = Vec::new();
+        put_count(&mut out, self.trees.len());
+        for (image, tree) in &self.trees {
+            put_number(&mut out, *image as u64);
+            put_number(&mut out, tree.len);
+            put_number(&mut out, tree.stored_pages);
+            out.push(tree.top.is_some().into());
+            if let Some(top) = tree.top {
+                put_location(&mut out, &mut spelled, top);
+            }
+        }
+
+        put_count(&mut out, self.hot.len());
+        let mut previous = 0;
+        for &(image, PageIndex(page)) in &self.hot {
+            let step = page.abs_diff(previous) << 1 | u64::from(page < previous);
+            put_number(&mut out, step << IMAGE_BITS | image as u64);
+            previous = page;
+        }
+
+        put_count(&mut out, self.hot_run.len());
+        if let Some(first) = self.hot_run.first() {
+            out.extend_from_slice(&first.pack.0);
+            put_number(&mut out, first.offset.into());
+        }
+        for frame in &self.hot_run {
+            put_number(&mut out, frame.len.into());
+        }
+
+        put_blob(&mut out, &self.device_state);
+        out
+    }
+
+    fn decode(body: &[u8]) -> Result<Self, Malformed> {
+        let reader = &mut Reader(body);
+        let mut spelled = Vec::new();
+        Ok(Self {
+            meta: serde_json::from_slice(reader.blob()?)
+                .map_err(|_| Malformed("its metadata lacks a field"))?,
+            parent: optional(reader, |reader| reader.array().map(RootId))?,
+            packs: reader.list(needed_pack)?,
+            trees: reader.list(|reader| tree(reader, &mut spelled))?,
+            hot: hot_list(reader)?,
+            hot_run: hot_run(reader)?,
+            device_state: reader.blob()?.to_vec(),
+        })
+    }
+}
+
+fn optional<T>(
+    reader: &mut Reader<'_>,
+    value: impl FnOnce(&mut Reader<'_>) -> Result<T, Malformed>,
+) -> Result<Option<T>, Malformed> {
+    (reader.byte()? != 0).then(|| value(reader)).transpose()
+}
+
+fn needed_pack(reader: &mut Reader<'_>) -> Result<(PackId, NeededPack), Malformed> {
+    let id = PackId(reader.array()?);
+    let info = PackInfo::parse(id, reader.bytes(PREAMBLE_LEN)?)
+        .map_err(|_| Malformed("it lists a pack of an unknown format"))?;
+    let references = reader.number()?;
+    Ok((id, NeededPack { info, references }))
+}
+
+fn tree(reader: &mut Reader<'_>, spelled: &mut Vec<PackId>) -> Result<(Image, Tree), Malformed> {
+    let image = Image::from_code(reader.number()?)?;
+    let tree = Tree {
+        len: reader.number()?,
+        stored_pages: reader.number()?,
+        top: optional(reader, |reader| location(reader, spelled))?,
+    };
+    if tree.len > MAX_IMAGE_LEN {
+        return Err(Malformed("an image is too long"));
+    }
+    Ok((image, tree))
+}
+
+fn hot_list(reader: &mut Reader<'_>) -> Result<Vec<(Image, PageIndex)>, Malformed> {
+    let mut page = 0_u64;
+    reader.list(|reader| {
+        let number: u64 = reader.number()?;
+        let step = number >> IMAGE_BITS;
+        page = match step & 1 {
+            0 => page.wrapping_add(step >> 1),
+            _ => page.wrapping_sub(step >> 1),
+        };
+        let image = Image::from_code(number % (1 << IMAGE_BITS))?;
+        Ok((image, PageIndex(page)))
+    })
+}
+
+fn hot_run(reader: &mut Reader<'_>) -> Result<Vec<FrameRef>, Malformed> {
+    let count: usize = reader.number()?;
+    let mut run = Vec::new();
+    if count > 0 {
+        let pack = PackId(reader.array()?);
+        let mut offset: u32 = reader.number()?;
+        for _ in 0..count {
+            let len = reader.number()?;
+            run.push(FrameRef { pack, offset, len });
+            offset = offset.saturating_add(len);
+        }
+    }
+    Ok(run)
+}

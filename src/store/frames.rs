@@ -1,0 +1,226 @@
+//! Finds a frame in memory, in the cache or in the bucket, in that order.
+//!
+//! A frame is fetched once however many threads want it, and a thread waits only for the frames
+//! that it wants: no lock is held across I/O.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use super::bucket::Pending;
+use super::cache::Cache;
+use super::format::frame::{Frame, FrameRef, Location};
+use super::format::node::Node;
+use super::format::object::{Header, Object, Sealer};
+use super::keyring::Keyring;
+use super::metrics::METRICS;
+use super::recent::Recent;
+use super::{Bucket, StoreError};
+
+const DECODED_BYTES: usize = 32 << 20;
+/// Enough leaves for 1 GiB of pages.
+const DECODED_NODES: usize = 4096;
+
+/// Frames this close are fetched together, with what lies between them.
+const MAX_GAP: u64 = 16 << 10;
+const MAX_REQUEST: u64 = 16 << 20;
+const PARALLEL_REQUESTS: usize = 16;
+
+/// Set when a fetch ends: to the cause, if the bucket was away.
+type Flight = Arc<OnceLock<Option<String>>>;
+
+pub struct Frames {
+    bucket: Bucket,
+    keyring: Arc<Keyring>,
+    cache: Arc<Cache>,
+    decoded: Recent<FrameRef, Arc<Frame>>,
+    pub nodes: Recent<Location, Arc<Node>>,
+    flights: Mutex<HashMap<FrameRef, Flight>>,
+}
+
+/// The duty to fetch some frames. Dropping it wakes those who wait for them.
+struct Claim<'a> {
+    owner: &'a Frames,
+    frames: Vec<FrameRef>,
+    outage: Option<String>,
+}
+
+impl Claim<'_> {
+    /// Only an outage is passed on. Damage may concern another frame of the same request, so
+    /// each waiter finds that out for itself.
+    fn note<T>(&mut self, result: &Result<T, StoreError>) {
+        if let Err(StoreError::Unavailable { cause, .. }) = result {
+            self.outage = Some(cause.clone());
+        }
+    }
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        let mut flights = self.owner.flights.lock();
+        for frame in &self.frames {
+            if let Some(flight) = flights.remove(frame) {
+                flight.get_or_init(|| self.outage.clone());
+            }
+        }
+    }
+}
+
+impl Frames {
+    pub fn new(bucket: Bucket, keyring: Arc<Keyring>, cache: Arc<Cache>) -> Self {
+        Self {
+            bucket,
+            keyring,
+            cache,
+            decoded: Recent::new(DECODED_BYTES),
+            nodes: Recent::new(DECODED_NODES),
+            flights: Mutex::default(),
+        }
+    }
+
+    /// Whether loading the frame is likely to need no request.
+    pub fn is_local(&self, frame: FrameRef) -> bool {
+        self.decoded.get(&frame).is_some() || self.cache.contains(frame)
+    }
+
+    /// `header` is that of the frame's pack.
+    pub fn load(&self, frame: FrameRef, header: Header) -> Result<Arc<Frame>, StoreError> {
+        loop {
+            if let Some(decoded) = self.decoded.get(&frame) {
+                METRICS.cache_hits.inc();
+                return Ok(decoded);
+            }
+            let (mut claim, others) = self.claim([frame]);
+            if others.is_empty() {
+                let result = self.load_claimed(frame, header);
+                claim.note(&result);
+                return result;
+            }
+            self.wait(&others)?;
+        }
+    }
+
+    /// Brings frames into the cache, in as few requests as their places allow.
+    pub fn prefetch(&self, frames: impl IntoIterator<Item = FrameRef>) -> Result<(), StoreError> {
+        let mut wanted: Vec<_> = frames.into_iter().collect();
+        wanted.dedup();
+        wanted.sort_unstable();
+        wanted.dedup();
+        wanted.retain(|frame| !self.is_local(*frame));
+        let (mut claim, others) = self.claim(wanted);
+        // Another thread may have finished with some between that look and the claim.
+        let mut absent = claim.frames.clone();
+        absent.retain(|frame| !self.is_local(*frame));
+        let result = self.fetch(&absent);
+        claim.note(&result);
+        drop(claim);
+        result.and_then(|()| self.wait(&others))
+    }
+
+    fn load_claimed(&self, frame: FrameRef, header: Header) -> Result<Arc<Frame>, StoreError> {
+        if let Some(decoded) = self.decoded.get(&frame) {
+            return Ok(decoded);
+        }
+        let object = Object::Pack(frame.pack);
+        let sealer = self.keyring.sealer(object, header)?;
+        if let Some(sealed) = self.cache.get(frame) {
+            match self.decode(&sealer, frame, &sealed) {
+                Ok(decoded) => {
+                    METRICS.cache_hits.inc();
+                    return Ok(decoded);
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "dropping a damaged frame from the cache");
+                    self.cache.discard(frame);
+                }
+            }
+        }
+        METRICS.cache_misses.inc();
+        let sealed = self.bucket.get_range(object, frame.range()).wait()?;
+        let decoded = self.decode(&sealer, frame, &sealed)?;
+        self.cache.put(&[frame], &sealed);
+        Ok(decoded)
+    }
+
+    fn decode(
+        &self,
+        sealer: &Sealer,
+        at: FrameRef,
+        bytes: &[u8],
+    ) -> Result<Arc<Frame>, StoreError> {
+        let compressed = sealer.open(at.offset.into(), bytes)?;
+        let frame = Frame::decode(&compressed).map_err(|error| error.within(sealer.object))?;
+        let frame = Arc::new(frame);
+        self.decoded.insert(at, frame.clone(), frame.weight());
+        Ok(frame)
+    }
+
+    fn fetch(&self, sorted: &[FrameRef]) -> Result<(), StoreError> {
+        METRICS.cache_misses.inc_by(sorted.len() as u64);
+        let mut requests = coalesce(sorted).into_iter().map(|span| {
+            let range = span[0].range().start..span[span.len() - 1].range().end;
+            (
+                span,
+                self.bucket.get_range(Object::Pack(span[0].pack), range),
+            )
+        });
+        let mut pending: VecDeque<(_, Pending<Bytes>)> =
+            requests.by_ref().take(PARALLEL_REQUESTS).collect();
+        while let Some((span, request)) = pending.pop_front() {
+            let bytes = request.wait()?;
+            pending.extend(requests.next());
+            self.cache.put(span, &bytes);
+        }
+        Ok(())
+    }
+
+    /// Claims the frames that nobody is fetching, and returns the flights of the rest.
+    fn claim(&self, frames: impl IntoIterator<Item = FrameRef>) -> (Claim<'_>, Vec<Flight>) {
+        let (mut claimed, mut others) = (Vec::new(), Vec::new());
+        let mut flights = self.flights.lock();
+        for frame in frames {
+            if let Some(flight) = flights.get(&frame) {
+                others.push(flight.clone());
+            } else {
+                flights.insert(frame, Flight::default());
+                claimed.push(frame);
+            }
+        }
+        let claim = Claim {
+            owner: self,
+            frames: claimed,
+            outage: None,
+        };
+        (claim, others)
+    }
+
+    fn wait(&self, flights: &[Flight]) -> Result<(), StoreError> {
+        match flights.iter().find_map(|flight| flight.wait().clone()) {
+            None => Ok(()),
+            Some(cause) => Err(StoreError::Unavailable {
+                bucket: self.bucket.url().into(),
+                cause,
+            }),
+        }
+    }
+}
+
+/// Splits sorted frames into the spans that one request each will fetch.
+fn coalesce(sorted: &[FrameRef]) -> Vec<&[FrameRef]> {
+    let mut spans = Vec::new();
+    let mut start = 0;
+    for (position, frame) in sorted.iter().enumerate() {
+        let joins_next = sorted.get(position + 1).is_some_and(|next| {
+            next.pack == frame.pack
+                && next.range().start <= frame.range().end + MAX_GAP
+                && next.range().end <= sorted[start].range().start + MAX_REQUEST
+        });
+        if !joins_next {
+            spans.push(&sorted[start..=position]);
+            start = position + 1;
+        }
+    }
+    spans
+}

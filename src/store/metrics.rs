@@ -1,0 +1,66 @@
+//! The store's series in the default Prometheus registry.
+
+use std::sync::LazyLock;
+
+use prometheus::{
+    IntCounter, IntCounterVec, IntGauge, register_int_counter, register_int_counter_vec,
+    register_int_gauge,
+};
+
+pub struct Metrics {
+    pub fetched_bytes: IntCounter,
+    pub uploaded_bytes: IntCounter,
+    pub requests: IntCounterVec,
+    pub request_errors: IntCounterVec,
+    pub cache_bytes: IntGauge,
+    pub cache_hits: IntCounter,
+    pub cache_misses: IntCounter,
+}
+
+pub static METRICS: LazyLock<Metrics> =
+    LazyLock::new(|| Metrics::new().expect("each series is valid and registered once"));
+
+/// Makes every series appear, at zero, before its first event.
+pub fn register() {
+    for op in ["get", "head", "put"] {
+        METRICS.requests.with_label_values(&[op]);
+        METRICS.request_errors.with_label_values(&[op]);
+    }
+}
+
+impl Metrics {
+    fn new() -> prometheus::Result<Self> {
+        Ok(Self {
+            fetched_bytes: register_int_counter!(
+                "thawbox_store_fetched_bytes_total",
+                "Bytes read from the bucket."
+            )?,
+            uploaded_bytes: register_int_counter!(
+                "thawbox_store_uploaded_bytes_total",
+                "Bytes written to the bucket."
+            )?,
+            requests: register_int_counter_vec!(
+                "thawbox_store_requests_total",
+                "Requests to the bucket, not counting their retries.",
+                &["op"]
+            )?,
+            request_errors: register_int_counter_vec!(
+                "thawbox_store_request_errors_total",
+                "Requests to the bucket that failed after their retries.",
+                &["op"]
+            )?,
+            cache_bytes: register_int_gauge!(
+                "thawbox_cache_bytes",
+                "Disk space that the node's cache takes."
+            )?,
+            cache_hits: register_int_counter!(
+                "thawbox_cache_hits_total",
+                "Frames found in the node's memory or on its disk."
+            )?,
+            cache_misses: register_int_counter!(
+                "thawbox_cache_misses_total",
+                "Frames fetched from the bucket."
+            )?,
+        })
+    }
+}

@@ -1,0 +1,54 @@
+//! A map that keeps its most recently used values, up to a total weight.
+
+use std::hash::Hash;
+
+use lru::LruCache;
+use parking_lot::Mutex;
+
+pub struct Recent<K, V> {
+    capacity: usize,
+    state: Mutex<State<K, V>>,
+}
+
+struct State<K, V> {
+    values: LruCache<K, (V, usize)>,
+    weight: usize,
+}
+
+impl<K: Hash + Eq, V: Clone> Recent<K, V> {
+    pub fn new(capacity: usize) -> Self {
+        let state = State {
+            values: LruCache::unbounded(),
+            weight: 0,
+        };
+        Self {
+            capacity,
+            state: Mutex::new(state),
+        }
+    }
+
+    pub fn get(&self, key: &K) -> Option<V> {
+        let mut state = self.state.lock();
+        state.values.get(key).map(|(value, _)| value.clone())
+    }
+
+    pub fn insert(&self, key: K, value: V, weight: usize) {
+        let mut state = self.state.lock();
+        state.weight += weight;
+        if let Some((_, replaced)) = state.values.put(key, (value, weight)) {
+            state.weight -= replaced;
+        }
+        while state.weight > self.capacity
+            && let Some((_, (_, evicted))) = state.values.pop_lru()
+        {
+            state.weight -= evicted;
+        }
+    }
+
+    pub fn remove(&self, key: &K) {
+        let mut state = self.state.lock();
+        if let Some((_, weight)) = state.values.pop(key) {
+            state.weight -= weight;
+        }
+    }
+}

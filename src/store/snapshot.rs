@@ -1,0 +1,198 @@
+//! A stored snapshot, read lazily.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use parking_lot::Mutex;
+
+use super::format::frame::FrameRef;
+use super::format::node::Entry;
+use super::format::root::{Root, Tree};
+use super::format::wire::narrow;
+use super::frames::Frames;
+use super::readahead::ReadAhead;
+use super::tree::TreeReader;
+use super::{Image, PAGE_SIZE, PageIndex, RootId, StoreError, hot};
+
+/// How many pages an export fetches, and holds, at a time.
+const EXPORT_PAGES: usize = 1024;
+
+/// Takes an extent's offset and its bytes.
+type Sink<'a> = &'a mut dyn FnMut(u64, &[u8]) -> io::Result<()>;
+
+/// Immutable, and shared by any number of threads. Reads block.
+pub struct Snapshot {
+    frames: Arc<Frames>,
+    id: RootId,
+    pub(super) contents: Root,
+    read_ahead: Mutex<ReadAhead>,
+}
+
+impl fmt::Debug for Snapshot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Snapshot({})", self.id)
+    }
+}
+
+impl Snapshot {
+    pub(super) fn new(frames: Arc<Frames>, id: RootId, contents: Root) -> Arc<Self> {
+        Arc::new(Self {
+            frames,
+            id,
+            contents,
+            read_ahead: Mutex::default(),
+        })
+    }
+
+    pub fn root(&self) -> RootId {
+        self.id
+    }
+
+    pub fn image_len(&self, image: Image) -> Option<u64> {
+        self.contents.trees.get(&image).map(|tree| tree.len)
+    }
+
+    pub fn device_state(&self) -> &[u8] {
+        &self.contents.device_state
+    }
+
+    /// What the snapshot would take with no sharing or compression, zero pages aside.
+    pub fn logical_bytes(&self) -> u64 {
+        let trees = self.contents.trees.values();
+        let pages: u64 = trees.map(|tree| tree.stored_pages).sum();
+        pages * PAGE_SIZE as u64 + self.device_state().len() as u64
+    }
+
+    /// Fills `buf` from `offset` on, with zeros past the image's end.
+    pub fn read(&self, image: Image, offset: u64, buf: &mut [u8]) -> Result<(), StoreError> {
+        let (tree, reader) = (self.tree(image)?, self.reader());
+        let inside = tree.len.saturating_sub(offset).min(buf.len() as u64);
+        let (mut rest, beyond) = buf.split_at_mut(narrow(inside));
+        beyond.fill(0);
+        if rest.is_empty() {
+            return Ok(());
+        }
+        let range = offset..offset + inside;
+        let entries = reader.entries(tree, pages_of(range.clone()))?;
+        let window = self.read_ahead.lock().observe(image, range.clone());
+        let needed = entries.iter().flatten().flat_map(|entry| entry.frames());
+        self.fetch_together(tree, needed.collect(), range.end..range.end + window)?;
+
+        let mut skip: usize = narrow(offset % PAGE_SIZE as u64);
+        let mut page = [0; PAGE_SIZE];
+        for entry in entries {
+            let (part, after) = rest.split_at_mut(rest.len().min(PAGE_SIZE - skip));
+            match entry {
+                Some(entry) => {
+                    reader.page(entry, &mut page)?;
+                    part.copy_from_slice(&page[skip..][..part.len()]);
+                }
+                None => part.fill(0),
+            }
+            (rest, skip) = (after, 0);
+        }
+        Ok(())
+    }
+
+    /// Brings the pages that a resume is expected to need into the cache.
+    pub fn prefetch_hot(&self) -> Result<(), StoreError> {
+        hot::prefetch(&self.frames, &self.contents)
+    }
+
+    /// Passes `out` every extent of the image that is not zero, in order.
+    pub fn export(&self, image: Image, out: Sink<'_>) -> Result<(), StoreError> {
+        let tree = self.tree(image)?;
+        let mut batch = Vec::with_capacity(EXPORT_PAGES);
+        self.reader().walk(tree, &mut |page, entry| {
+            batch.push((page, entry));
+            if batch.len() == EXPORT_PAGES {
+                self.export_pages(image, &batch, out)?;
+                batch.clear();
+            }
+            Ok(())
+        })?;
+        self.export_pages(image, &batch, out)
+    }
+
+    pub(super) fn reader(&self) -> TreeReader<'_> {
+        TreeReader {
+            frames: &self.frames,
+            packs: &self.contents.packs,
+        }
+    }
+
+    fn tree(&self, image: Image) -> Result<&Tree, StoreError> {
+        let tree = self.contents.trees.get(&image);
+        tree.ok_or(StoreError::NoImage(image))
+    }
+
+    fn export_pages(
+        &self,
+        image: Image,
+        pages: &[(PageIndex, Entry)],
+        out: Sink<'_>,
+    ) -> Result<(), StoreError> {
+        let frames = pages.iter().flat_map(|(_, entry)| entry.frames());
+        self.frames.prefetch(frames)?;
+        for extent in pages.chunk_by(|a, b| a.0.0 + 1 == b.0.0) {
+            let mut bytes = vec![0; extent.len() * PAGE_SIZE];
+            for ((_, entry), page) in extent.iter().zip(bytes.as_chunks_mut().0) {
+                self.reader().page(*entry, page)?;
+            }
+            let offset = extent[0].0.offset();
+            bytes.truncate(narrow(self.tree(image)?.len.saturating_sub(offset)));
+            out(offset, &bytes).map_err(|cause| StoreError::Export { image, cause })?;
+        }
+        Ok(())
+    }
+
+    /// If a read must go to the bucket anyway, fetches its frames and those `ahead` at once.
+    fn fetch_together(
+        &self,
+        tree: &Tree,
+        mut needed: Vec<FrameRef>,
+        ahead: Range<u64>,
+    ) -> Result<(), StoreError> {
+        needed.dedup();
+        let alone = needed.len() <= 1 && ahead.is_empty();
+        if alone || needed.iter().all(|frame| self.frames.is_local(*frame)) {
+            return Ok(());
+        }
+        let fetched = self.frames_in(tree, ahead).and_then(|ahead| {
+            needed.extend(ahead);
+            self.frames.prefetch(needed)
+        });
+        // Damage may lie in a page that nobody asked for. If not, the read itself reports it.
+        fetched.or_else(|error| {
+            if error.is_transient() {
+                Err(error)
+            } else {
+                Ok(())
+            }
+        })
+    }
+
+    /// The first frames of `range`, up to its own length: scattered pages cost a frame each.
+    fn frames_in(&self, tree: &Tree, range: Range<u64>) -> Result<Vec<FrameRef>, StoreError> {
+        let mut budget = range.end - range.start;
+        if budget == 0 {
+            return Ok(Vec::new());
+        }
+        let entries = self.reader().entries(tree, pages_of(range))?;
+        let mut seen = HashSet::new();
+        let frames = (entries.into_iter().flatten().flat_map(Entry::frames))
+            .filter(|frame| seen.insert(*frame))
+            .take_while(|frame| {
+                let affordable = budget > 0;
+                budget = budget.saturating_sub(frame.len.into());
+                affordable
+            });
+        Ok(frames.collect())
+    }
+}
+
+fn pages_of(bytes: Range<u64>) -> impl Iterator<Item = PageIndex> {
+    (PageIndex::containing(bytes.start).0..bytes.end.div_ceil(PAGE_SIZE as u64)).map(PageIndex)
+}

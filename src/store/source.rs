@@ -1,0 +1,68 @@
+//! Where the pages of a new snapshot come from.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::unistd::{Whence, lseek};
+
+use super::format::wire::narrow;
+use super::{PAGE_SIZE, Page, PageIndex};
+
+/// The changed pages of one image. They must hold still while they are written.
+pub trait PageSource: Sync {
+    /// In ascending order. A page may turn out to be zero, or the same as before.
+    fn pages(&self) -> Vec<PageIndex>;
+
+    fn read(&self, index: PageIndex, page: &mut Page) -> io::Result<()>;
+}
+
+/// The pages of a sparse file that are not holes. The last is padded with zeros.
+pub struct FileSource {
+    file: File,
+    len: u64,
+    pages: Vec<PageIndex>,
+}
+
+impl FileSource {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let file = File::open(path)?;
+        let len = file.metadata()?.len();
+        let mut pages = Vec::new();
+        let mut next = 0;
+        while let Some(data) = seek(&file, PageIndex(next).offset(), Whence::SeekData)? {
+            let hole = seek(&file, data, Whence::SeekHole)?.unwrap_or(len);
+            next = hole.div_ceil(PAGE_SIZE as u64);
+            pages.extend((PageIndex::containing(data).0..next).map(PageIndex));
+        }
+        Ok(Self { file, len, pages })
+    }
+
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+}
+
+impl PageSource for FileSource {
+    fn pages(&self) -> Vec<PageIndex> {
+        self.pages.clone()
+    }
+
+    fn read(&self, index: PageIndex, page: &mut Page) -> io::Result<()> {
+        let inside = self.len.saturating_sub(index.offset());
+        let (bytes, padding) = page.split_at_mut(narrow(inside.min(PAGE_SIZE as u64)));
+        padding.fill(0);
+        self.file.read_exact_at(bytes, index.offset())
+    }
+}
+
+/// `None` when the file has no such place from `offset` on.
+fn seek(file: &File, offset: u64, whence: Whence) -> io::Result<Option<u64>> {
+    match lseek(file, offset.cast_signed(), whence) {
+        Ok(found) => Ok(Some(found.cast_unsigned())),
+        Err(Errno::ENXIO) => Ok(None),
+        Err(errno) => Err(errno.into()),
+    }
+}

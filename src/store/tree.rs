@@ -1,0 +1,152 @@
+//! Reads the nodes and pages of one root.
+//!
+//! A node is named by its level, 0 for leaves, and its position in that level. Nothing is read
+//! from a pack that the root does not list.
+
+use std::sync::Arc;
+
+use super::StoreError;
+use super::format::frame::{Frame, FrameRef, Location, apply_patch};
+use super::format::node::{Entry, FANOUT, FANOUT_BITS, Node};
+use super::format::object::Object;
+use super::format::root::{PackTable, Tree};
+use super::format::wire::{Malformed, narrow};
+use super::frames::Frames;
+use super::{Page, PageIndex};
+
+/// The node that holds entry `position` of a level, and the entry's place in that node.
+pub fn split(position: u64) -> (u64, usize) {
+    (position >> FANOUT_BITS, narrow(position % FANOUT as u64))
+}
+
+#[derive(Clone, Copy)]
+pub struct TreeReader<'a> {
+    pub frames: &'a Frames,
+    pub packs: &'a PackTable,
+}
+
+impl TreeReader<'_> {
+    /// Where a node lies; `None` if all the pages under it are zero.
+    pub fn locate(
+        &self,
+        tree: &Tree,
+        level: u32,
+        position: u64,
+    ) -> Result<Option<Location>, StoreError> {
+        let Some(depth) = tree.height().checked_sub(level + 1) else {
+            return Ok(None);
+        };
+        let mut at = tree.top.filter(|_| position >> (depth * FANOUT_BITS) == 0);
+        for below in (0..depth).rev() {
+            let Some(parent) = at else { break };
+            let (_, place) = split(position >> (below * FANOUT_BITS));
+            at = self.node(parent)?.0[place].map(|entry| entry.at);
+        }
+        Ok(at)
+    }
+
+    /// The entry of each page, in the same order.
+    pub fn entries(
+        &self,
+        tree: &Tree,
+        pages: impl IntoIterator<Item = PageIndex>,
+    ) -> Result<Vec<Option<Entry>>, StoreError> {
+        let mut entries = Vec::new();
+        let (mut current, mut leaf) = (None, None);
+        for page in pages {
+            let (position, place) = split(page.0);
+            if current.replace(position) != Some(position) {
+                let at = self.locate(tree, 0, position)?;
+                leaf = at.map(|at| self.node(at)).transpose()?;
+            }
+            entries.push(leaf.as_ref().and_then(|leaf| leaf.0[place]));
+        }
+        Ok(entries)
+    }
+
+    /// Fetches the nodes above `pages` a level at a time, instead of a node at a time.
+    pub fn prefetch_nodes(&self, tree: &Tree, pages: &[PageIndex]) -> Result<(), StoreError> {
+        for level in (0..tree.height()).rev() {
+            let shift = (level + 1) * FANOUT_BITS;
+            let mut positions: Vec<_> = pages.iter().map(|page| page.0 >> shift).collect();
+            positions.dedup();
+            let mut frames = Vec::new();
+            for position in positions {
+                let at = self.locate(tree, level, position)?;
+                let absent = at.filter(|at| self.frames.nodes.get(at).is_none());
+                frames.extend(absent.map(|at| at.frame));
+            }
+            self.frames.prefetch(frames)?;
+        }
+        Ok(())
+    }
+
+    /// Calls `visit` for each stored page, in order.
+    pub fn walk(
+        &self,
+        tree: &Tree,
+        visit: &mut dyn FnMut(PageIndex, Entry) -> Result<(), StoreError>,
+    ) -> Result<(), StoreError> {
+        let top = tree.top.map(|top| (top, tree.height() - 1, 0));
+        let mut stack = Vec::from_iter(top);
+        while let Some((at, level, position)) = stack.pop() {
+            let node = self.node(at)?;
+            let children: Vec<_> = (position << FANOUT_BITS..)
+                .zip(&node.0)
+                .filter_map(|(child, entry)| Some((child, (*entry)?)))
+                .collect();
+            if level == 0 {
+                for (page, entry) in children {
+                    visit(PageIndex(page), entry)?;
+                }
+            } else {
+                let frames = children.iter().map(|(_, entry)| entry.at.frame);
+                self.frames.prefetch(frames)?;
+                let last_first = children.into_iter().rev();
+                stack.extend(last_first.map(|(child, entry)| (entry.at, level - 1, child)));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn node(&self, at: Location) -> Result<Arc<Node>, StoreError> {
+        if let Some(node) = self.frames.nodes.get(&at) {
+            return Ok(node);
+        }
+        let node = self.frame(at.frame)?.item(at.slot).and_then(Node::decode);
+        let node = Arc::new(node.map_err(within(at.frame))?);
+        self.frames.nodes.insert(at, node.clone(), 1);
+        Ok(node)
+    }
+
+    pub fn page(&self, entry: Entry, page: &mut Page) -> Result<(), StoreError> {
+        let plain = entry.base.unwrap_or(entry.at);
+        let frame = self.frame(plain.frame)?;
+        let bytes = frame.page(plain.slot).map_err(within(plain.frame))?;
+        if entry.base.is_none() {
+            page.copy_from_slice(bytes);
+            return Ok(());
+        }
+        self.frame(entry.at.frame)?
+            .item(entry.at.slot)
+            .and_then(|patch| apply_patch(bytes, patch, page))
+            .map_err(within(entry.at.frame))
+    }
+
+    pub fn is_local(&self, entry: Entry) -> bool {
+        entry.frames().all(|frame| self.frames.is_local(frame))
+    }
+
+    fn frame(&self, frame: FrameRef) -> Result<Arc<Frame>, StoreError> {
+        let pack = self.packs.get(&frame.pack);
+        let pack = pack.ok_or(Malformed(
+            "a tree points to it, but its root does not list it",
+        ));
+        let header = pack.map_err(within(frame))?.info.header;
+        self.frames.load(frame, header)
+    }
+}
+
+fn within(frame: FrameRef) -> impl Fn(Malformed) -> StoreError {
+    move |malformed| malformed.within(Object::Pack(frame.pack))
+}

@@ -1,0 +1,192 @@
+//! Turns items into frames, and frames into uploaded packs.
+//!
+//! One pack is filled while the one before it uploads, which bounds a write's memory.
+
+use std::mem;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::parallel;
+use crate::keys::{KeyId, SEAL_OVERHEAD};
+use crate::store::bucket::Pending;
+use crate::store::dedup::IndexedPack;
+use crate::store::format::frame::{Frame, FrameRef, Location};
+use crate::store::format::object::{Header, Object, Sealer};
+use crate::store::format::pack::{FrameKind, PREAMBLE_LEN, PackIndex, PackInfo, PageHash};
+use crate::store::format::wire::narrow;
+use crate::store::{PackId, Store, StoreError};
+
+const PACK_BYTES: usize = 32 << 20;
+/// Pages that compress to almost nothing would otherwise make an index of any size.
+const PACK_ITEMS: usize = 32 << 10;
+
+const FRAME_BYTES: usize = 64 << 10;
+/// A miss on a patch or a node comes on top of a miss on a page, so their frames are smaller.
+const SMALL_FRAME_BYTES: usize = 32 << 10;
+
+struct OpenPack {
+    id: PackId,
+    sealer: Sealer,
+    bytes: Vec<u8>,
+    index: PackIndex,
+    items: usize,
+}
+
+impl OpenPack {
+    fn new(store: &Store, id: PackId, key: KeyId) -> Result<Self, StoreError> {
+        let object = Object::Pack(id);
+        Ok(Self {
+            id,
+            sealer: store.keyring.sealer(object, Header::new(object, key))?,
+            bytes: vec![0; PREAMBLE_LEN],
+            index: PackIndex::default(),
+            items: 0,
+        })
+    }
+
+    fn append(&mut self, compressed: &[u8]) -> FrameRef {
+        let offset = narrow(self.bytes.len());
+        self.sealer.append(&mut self.bytes, compressed);
+        FrameRef {
+            pack: self.id,
+            offset,
+            len: narrow(compressed.len() + SEAL_OVERHEAD),
+        }
+    }
+
+    fn close(mut self) -> (IndexedPack, Bytes) {
+        let info = PackInfo {
+            header: self.sealer.header,
+            index: self.append(&Frame::encode(&[&self.index.encode()])),
+        };
+        self.bytes[..PREAMBLE_LEN].copy_from_slice(&info.preamble());
+        let index = self.index;
+        (IndexedPack { info, index }, self.bytes.into())
+    }
+}
+
+pub struct Packer<'a> {
+    store: &'a Store,
+    open: OpenPack,
+    uploading: Option<(Pending<()>, Arc<IndexedPack>, Bytes)>,
+    /// The frames of the hot run, once it has begun.
+    run: Option<Vec<FrameRef>>,
+    closed: Vec<PackInfo>,
+    /// Closed packs that `take_closed` has not yet handed out.
+    unclaimed: Vec<Arc<IndexedPack>>,
+}
+
+impl<'a> Packer<'a> {
+    pub fn new(store: &'a Store, first: PackId, key: KeyId) -> Result<Self, StoreError> {
+        Ok(Self {
+            store,
+            open: OpenPack::new(store, first, key)?,
+            uploading: None,
+            run: None,
+            closed: Vec::new(),
+            unclaimed: Vec::new(),
+        })
+    }
+
+    /// Stores `items` in new frames and says where each went. Only pages have `hashes`.
+    pub fn add(
+        &mut self,
+        kind: FrameKind,
+        items: &[&[u8]],
+        mut hashes: &[PageHash],
+    ) -> Result<Vec<Location>, StoreError> {
+        let mut groups = group(kind, items);
+        let frames = parallel::map(&mut groups, 4, |group| Frame::encode(group));
+        let mut locations = Vec::with_capacity(items.len());
+        for (group, compressed) in groups.into_iter().zip(frames) {
+            let full = self.open.bytes.len() + compressed.len() > PACK_BYTES
+                || self.open.items >= PACK_ITEMS;
+            if full && self.run.is_none() {
+                self.roll_over()?;
+            }
+            let frame = self.open.append(&compressed);
+            let hashes = hashes.split_off(..group.len()).unwrap_or_default();
+            self.open.index.push(kind, frame, group.len(), hashes);
+            self.open.items += group.len();
+            if let Some(run) = &mut self.run {
+                run.push(frame);
+            }
+            locations.extend((0..narrow(group.len())).map(|slot| Location { frame, slot }));
+        }
+        Ok(locations)
+    }
+
+    /// Keeps all that follows, about `bytes` at most, together in one pack.
+    pub fn begin_run(&mut self, bytes: usize) -> Result<(), StoreError> {
+        if self.open.bytes.len() + bytes > PACK_BYTES {
+            self.roll_over()?;
+        }
+        self.run = Some(Vec::new());
+        Ok(())
+    }
+
+    pub fn open_pack(&self) -> PackId {
+        self.open.id
+    }
+
+    /// The packs closed since the last call. Their uploads may not have ended.
+    pub fn take_closed(&mut self) -> Vec<Arc<IndexedPack>> {
+        mem::take(&mut self.unclaimed)
+    }
+
+    /// Uploads what is left. Returns every pack written, and the hot run.
+    pub fn finish(&mut self) -> Result<(Vec<PackInfo>, Option<Vec<FrameRef>>), StoreError> {
+        self.roll_over()?;
+        self.finish_upload()?;
+        Ok((mem::take(&mut self.closed), self.run.take()))
+    }
+
+    fn roll_over(&mut self) -> Result<(), StoreError> {
+        if self.open.items == 0 {
+            return Ok(());
+        }
+        let key = self.open.sealer.header.key();
+        let next = OpenPack::new(self.store, self.open.id.next(), key)?;
+        let (pack, bytes) = mem::replace(&mut self.open, next).close();
+        let pack = Arc::new(pack);
+        self.finish_upload()?;
+        let object = Object::Pack(pack.info.id());
+        let upload = self.store.bucket.put(object, bytes.clone());
+        self.closed.push(pack.info);
+        self.unclaimed.push(pack.clone());
+        self.uploading = Some((upload, pack, bytes));
+        Ok(())
+    }
+
+    fn finish_upload(&mut self) -> Result<(), StoreError> {
+        if let Some((upload, pack, bytes)) = self.uploading.take() {
+            // Only afterwards, or retries during an outage would flush the cache when it is
+            // needed most.
+            upload.wait()?;
+            let frames: Vec<_> = pack.index.frames().chain([pack.info.index]).collect();
+            self.store.cache.put(&frames, &bytes[PREAMBLE_LEN..]);
+        }
+        Ok(())
+    }
+}
+
+/// Splits `items` into the contents of frames.
+fn group<'i>(kind: FrameKind, mut items: &'i [&'i [u8]]) -> Vec<&'i [&'i [u8]]> {
+    let limit = match kind {
+        FrameKind::Pages => FRAME_BYTES,
+        FrameKind::Patches | FrameKind::Nodes => SMALL_FRAME_BYTES,
+    };
+    let mut groups = Vec::new();
+    while !items.is_empty() {
+        let mut bytes = 0;
+        let last = items.iter().position(|item| {
+            bytes += item.len();
+            bytes >= limit
+        });
+        let (group, rest) = items.split_at(last.map_or(items.len(), |last| last + 1));
+        groups.push(group);
+        items = rest;
+    }
+    groups
+}
