@@ -1,0 +1,81 @@
+# What the scripts share: the checkout's folders, and the search for Rust and MinIO.
+# shellcheck shell=bash
+
+repo=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)
+CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-$repo/target}")
+export CARGO_TARGET_DIR
+export PATH="$PATH:/usr/local/sbin:/usr/local/bin:/usr/sbin:/sbin"
+
+rust_prefix=/opt/thawbox-rust
+minio_prefix=/opt/thawbox-minio
+rust_version=$(sed -n 's/^rust-version = "\([0-9.]*\)".*/\1/p' "$repo/Cargo.toml")
+# sudo hides the tools of whoever ran it, so their home is searched too.
+mapfile -t homes < <(getent passwd "${SUDO_USER:-root}" root | cut -d: -f6 | uniq)
+
+say() {
+    printf '==> %s\n' "$*" >&2
+}
+
+fail() {
+    printf 'error: %s\n' "$1" >&2
+    shift
+    (($# == 0)) || printf '  %s\n' "$@" >&2
+    exit 1
+}
+
+require_root() {
+    ((EUID == 0)) || fail "${0##*/} needs root" "run: sudo $0"
+}
+
+# Prints the path of the program $1, from PATH or a user's usual folders.
+find_program() {
+    local home folders=$PATH
+    for home in "${homes[@]}"; do
+        folders+=":$home/.cargo/bin:$home/.local/bin:$home/bin"
+    done
+    PATH=$folders type -P "$1"
+}
+
+rust_is_new_enough() {
+    printf '%s\n' "$rust_version" "$1" | sort --version-sort --check=quiet
+}
+
+# Puts first in PATH a Rust that is new enough and has the tools named, if there is one.
+# Toolchains are used directly, since rustup's proxies work only for their own user.
+use_rust() {
+    local home bin tool version candidates=()
+    if bin=$(RUSTUP_AUTO_INSTALL=0 rustc --print sysroot 2>/dev/null); then
+        candidates+=("$bin/bin")
+    fi
+    for home in "${homes[@]}"; do
+        candidates+=("$home"/.rustup/toolchains/{stable-,[0-9]}*/bin)
+    done
+    candidates+=("$rust_prefix"/rustup/toolchains/*/bin "$rust_prefix/conda/bin" /usr/local/bin /usr/bin)
+    for bin in "${candidates[@]}"; do
+        for tool in rustc cargo "$@"; do
+            [[ -x $bin/$tool ]] || continue 2
+        done
+        version=$("$bin/rustc" --version 2>/dev/null | cut -d' ' -f2) || continue
+        if rust_is_new_enough "$version"; then
+            # Cargo looks for subcommands in its own bin first, unless PATH gives that a place.
+            export PATH="$bin:$PATH:${CARGO_HOME:-${HOME:-/root}/.cargo}/bin"
+            return 0
+        fi
+    done
+    return 1
+}
+
+find_minio() {
+    if [[ -n ${THAWBOX_MINIO:-} ]]; then
+        type -P "$THAWBOX_MINIO"
+    else
+        type -P "$minio_prefix/bin/minio" || find_program minio
+    fi
+}
+
+# A build under sudo would otherwise leave files that its user can neither rebuild nor delete.
+give_back_target() {
+    if [[ -n ${SUDO_UID:-} && -d $repo/target && $(stat -c %u "$repo") == "$SUDO_UID" ]]; then
+        chown -R --no-dereference --from=0 --reference="$repo" "$repo/target"
+    fi
+}
