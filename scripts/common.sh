@@ -52,7 +52,7 @@ use_rust() {
     done
     candidates+=("$rust_prefix"/rustup/toolchains/*/bin "$rust_prefix/conda/bin" /usr/local/bin /usr/bin)
     for bin in "${candidates[@]}"; do
-        for tool in rustc cargo "$@"; do
+        for tool in rustc "$@"; do
             [[ -x $bin/$tool ]] || continue 2
         done
         version=$("$bin/rustc" --version 2>/dev/null | cut -d' ' -f2) || continue
