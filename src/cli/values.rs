@@ -46,6 +46,38 @@ value!(
     /// Has no final slash, so that a path can follow it.
     HttpUrl(String) = http_url
 );
+value!(Mebibytes(u64) = mebibytes);
+value!(Assignment((String, String)) = assignment);
+value!(
+    /// `NAME=VALUE`, or `NAME` for our own value, which keeps a secret out of the arguments.
+    Variable((String, String)) = variable
+);
+
+fn mebibytes(text: &str) -> Result<u64> {
+    let bytes = units::parse_size(text)?;
+    ensure!(
+        bytes % units::MIB == 0,
+        "expected a whole number of MiB, such as 512MiB or 2GiB"
+    );
+    Ok(bytes / units::MIB)
+}
+
+fn assignment(text: &str) -> Result<(String, String)> {
+    match text.split_once('=') {
+        Some((key, value)) if !key.is_empty() => Ok((key.into(), value.into())),
+        _ => bail!("expected a name, `=` and a value"),
+    }
+}
+
+fn variable(text: &str) -> Result<(String, String)> {
+    if text.contains('=') {
+        return assignment(text);
+    }
+    match std::env::var(text) {
+        Ok(value) => Ok((text.into(), value)),
+        Err(error) => bail!("expected NAME=VALUE, or the name of a variable here: {error}"),
+    }
+}
 
 fn node_name(text: &str) -> Result<String> {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);

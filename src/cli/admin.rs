@@ -1,0 +1,33 @@
+//! `thawbox admin`: an operator's tasks.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use super::output::{self, Progress};
+use crate::template::base;
+
+#[derive(clap::Subcommand)]
+pub enum Admin {
+    /// Build the image of the template `base` ahead of time, for `serve --base-image-dir`
+    BaseImage {
+        /// A finished build here is kept, and needs no network
+        dir: PathBuf,
+        /// Where Debian's packages come from
+        #[arg(long, env = "THAWBOX_DEBIAN_MIRROR", value_name = "URL")]
+        #[arg(default_value = base::DEFAULT_MIRROR)]
+        debian_mirror: String,
+    },
+}
+
+impl Admin {
+    pub fn run(self) -> Result<ExitCode> {
+        let Self::BaseImage { dir, debian_mirror } = self;
+        let progress = Progress::start();
+        base::ensure(&dir, &debian_mirror, &|stage| progress.report(stage))?;
+        drop(progress);
+        output::note(format_args!("the base image is ready in {}", dir.display()));
+        Ok(ExitCode::SUCCESS)
+    }
+}

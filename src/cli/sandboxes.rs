@@ -1,0 +1,270 @@
+//! The commands that create, list and delete sandboxes, and change their state.
+//!
+//! Each returns only once its operation has ended.
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use serde_json::{Map, Value, json};
+
+use super::Action;
+use super::client::Client;
+use super::client::replies::{self, Accepted, Operation, Outcome, Reply};
+use super::output::{self, Output};
+use super::values::{Assignment, Mebibytes, Variable};
+use crate::ids::SnapshotId;
+use crate::units::{MIB, format_size};
+
+/// What a new sandbox is made of.
+#[derive(clap::Args)]
+pub struct Blueprint {
+    /// The template to start from
+    #[arg(long, default_value = "base", conflicts_with = "snapshot")]
+    template: String,
+    /// A snapshot to start from, whose shape the sandbox keeps
+    #[arg(long, value_name = "ID", conflicts_with_all = ["vcpu", "memory", "disk"])]
+    snapshot: Option<SnapshotId>,
+    /// A name to use in place of the id
+    #[arg(long)]
+    name: Option<String>,
+    /// A note of your own, kept with the sandbox; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    metadata: Vec<Assignment>,
+    /// Virtual CPUs [default: 1]
+    #[arg(long, value_name = "COUNT")]
+    vcpu: Option<u32>,
+    /// Memory [default: 512MiB]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Mebibytes>,
+    /// Disk space [default: 4GiB]
+    #[arg(long, value_name = "SIZE")]
+    disk: Option<Mebibytes>,
+    /// The node to run on [default: the one at --url]
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+}
+
+impl Blueprint {
+    /// Asks for the sandbox, and does not wait for it.
+    pub async fn order(self, client: &Client, env: Vec<Variable>) -> Result<Accepted> {
+        let metadata = self.metadata.into_iter().map(|pair| pair.0);
+        let mut body = json!({
+            "name": self.name,
+            "env": object(env.into_iter().map(|variable| variable.0)),
+            "metadata": object(metadata),
+            "node": self.node,
+        });
+        match self.snapshot {
+            Some(snapshot) => body["snapshot"] = json!(snapshot),
+            None => {
+                body["template"] = json!(self.template);
+                body["resources"] = json!({
+                    "vcpu": self.vcpu,
+                    "memory_mib": self.memory.map(|size| size.0),
+                    "disk_mib": self.disk.map(|size| size.0),
+                });
+            }
+        }
+        let accepted = client.call(client.post("/v1/sandboxes", &body)).await;
+        Ok(accepted?.fields)
+    }
+}
+
+pub fn object(pairs: impl Iterator<Item = (String, String)>) -> Map<String, Value> {
+    pairs.map(|(key, value)| (key, value.into())).collect()
+}
+
+#[derive(clap::Args)]
+pub struct Create {
+    #[command(flatten)]
+    blueprint: Blueprint,
+    /// A variable for every command, or NAME alone to pass on your own; may be repeated
+    #[arg(short, long, value_name = "NAME=VALUE")]
+    env: Vec<Variable>,
+}
+
+impl Action for Create {
+    async fn perform(self, client: &Client, output: Output) -> Result<ExitCode> {
+        let accepted = self.blueprint.order(client, self.env).await?;
+        let id = accepted.sandbox_id;
+        let created = client.wait(&accepted).await;
+        let created = created.with_context(|| format!("cannot create {id}"))?;
+        output.either(&created.json, id)?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct List {
+    /// Print only ids
+    #[arg(short, long, conflicts_with = "json")]
+    quiet: bool,
+}
+
+impl Action for List {
+    async fn perform(self, client: &Client, output: Output) -> Result<ExitCode> {
+        let sandboxes = client.sandboxes().await?;
+        if self.quiet {
+            sandboxes.iter().try_for_each(|s| output::line(s.id))?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        let rows = sandboxes.iter().map(|sandbox| {
+            [
+                sandbox.id.to_string(),
+                sandbox.name.clone().unwrap_or_default(),
+                sandbox.state.clone(),
+                sandbox.node.clone().unwrap_or_default(),
+                sandbox.resources.vcpu.to_string(),
+                format_size(sandbox.resources.memory_mib.saturating_mul(MIB)),
+                output::local_time(sandbox.created_at),
+            ]
+        });
+        let header = ["ID", "NAME", "STATE", "NODE", "VCPU", "MEMORY", "CREATED"];
+        let table = output::table(header, &rows.collect::<Vec<_>>());
+        output.either(&replies::one_page(&sandboxes), table)?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// A sandbox's id, or its name
+    pub sandbox: String,
+}
+
+impl Target {
+    async fn operate(&self, client: &Client, verb: &str, body: Value) -> Result<Reply<Operation>> {
+        let id = client.find(&self.sandbox).await?;
+        let operation = client.operate(client.verb(id, verb, &body)).await;
+        operation.with_context(|| format!("cannot {verb} {}", self.sandbox))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Pause {
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Action for Pause {
+    async fn perform(self, client: &Client, output: Output) -> Result<ExitCode> {
+        output.json_only(&self.target.operate(client, "pause", json!({})).await?.json)?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Suspend {
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Action for Suspend {
+    async fn perform(self, client: &Client, output: Output) -> Result<ExitCode> {
+        let saved = self.target.operate(client, "suspend", json!({})).await?;
+        report_snapshot(&saved, output)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Wake {
+    #[command(flatten)]
+    target: Target,
+    /// The node on which a suspended sandbox wakes [default: the one at --url]
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+}
+
+impl Action for Wake {
+    async fn perform(self, client: &Client, output: Output) -> Result<ExitCode> {
+        let body = json!({"node": self.node});
+        output.json_only(&self.target.operate(client, "wake", body).await?.json)?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Checkpoint {
+    #[command(flatten)]
+    target: Target,
+    /// Words to know the snapshot by
+    #[arg(long, value_name = "TEXT")]
+    label: Option<String>,
+}
+
+impl Action for Checkpoint {
+    async fn perform(self, client: &Client, output: Output) -> Result<ExitCode> {
+        let body = json!({"label": self.label});
+        let saved = self.target.operate(client, "checkpoint", body).await?;
+        report_snapshot(&saved, output)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Fork {
+    #[command(flatten)]
+    target: Target,
+    /// How many copies to make
+    #[arg(long, default_value_t = 1)]
+    count: u32,
+    /// One of the sandbox's own snapshots to copy [default: a new one]
+    #[arg(long, value_name = "ID")]
+    snapshot: Option<SnapshotId>,
+    /// The node on which the copies run [default: the sandbox's]
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+}
+
+impl Action for Fork {
+    async fn perform(self, client: &Client, output: Output) -> Result<ExitCode> {
+        let body = json!({"count": self.count, "snapshot": self.snapshot, "node": self.node});
+        let forked = self.target.operate(client, "fork", body).await?;
+        let ids = forked.outcome().sandbox_ids;
+        let ids: Vec<_> = ids.iter().map(ToString::to_string).collect();
+        output.either(&forked.json, ids.join("\n"))?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Remove {
+    /// Ids or names
+    #[arg(required = true, value_name = "SANDBOX")]
+    sandboxes: Vec<String>,
+}
+
+impl Action for Remove {
+    async fn perform(self, client: &Client, output: Output) -> Result<ExitCode> {
+        let mut code = ExitCode::SUCCESS;
+        for sandbox in &self.sandboxes {
+            match async { client.delete(client.find(sandbox).await?).await }.await {
+                Ok(deleted) => output.json_only(&deleted.json)?,
+                Err(error) => {
+                    output::error(&error.context(format!("cannot delete {sandbox}")));
+                    code = ExitCode::FAILURE;
+                }
+            }
+        }
+        Ok(code)
+    }
+}
+
+fn report_snapshot(saved: &Reply<Operation>, output: Output) -> Result<ExitCode> {
+    let Outcome {
+        snapshot_id,
+        logical_bytes,
+        added_bytes,
+        ..
+    } = saved.outcome();
+    match snapshot_id {
+        Some(id) => output.either(&saved.json, id)?,
+        None => output.json_only(&saved.json)?,
+    }
+    if let (false, Some(logical), Some(added)) = (output.json, logical_bytes, added_bytes) {
+        let (logical, added) = (format_size(logical), format_size(added));
+        output::note(format_args!(
+            "saved {logical} by adding {added} to the store"
+        ));
+    }
+    Ok(ExitCode::SUCCESS)
+}
