@@ -10,6 +10,7 @@ use std::path::Path;
 
 use tokio::process::Command;
 
+use super::small_pages;
 use crate::net::GUEST_MAC;
 use crate::vmm::VmSpec;
 
@@ -114,6 +115,7 @@ pub fn command(
             let backend = format!("memory-backend-file,{ram}");
             option("-object", with_path(&backend, "mem-path", memory));
             option("-incoming", "defer".into());
+            small_pages::impose(&mut command);
         }
     }
     command

@@ -7,6 +7,7 @@ mod instance;
 mod machine;
 mod memory;
 mod qmp;
+mod small_pages;
 mod state;
 
 use std::io;
