@@ -65,7 +65,7 @@ struct Session {
     writer: OwnedWriteHalf,
     /// Whether `cont` was sent more recently than `stop`.
     should_run: bool,
-    /// Set while QEMU holds the guest because a write found no space.
+    /// Set whenever the guest stops. QEMU stops it unasked if a write finds no space.
     retry_at: Option<Instant>,
 }
 
@@ -85,7 +85,9 @@ impl Session {
                 event = self.receive() => drop(event?),
                 () = sleep_until(retry.unwrap_or_else(Instant::now)), if retry.is_some() => {
                     if let Err(reason) = self.execute("cont", json!({})).await? {
-                        tracing::warn!(reason, "cannot continue a guest after a failed write");
+                        // Such a guest never runs again, and only an ending gets noticed.
+                        tracing::error!(reason, "QEMU stopped a guest and cannot continue it");
+                        self.execute("quit", json!({})).await?.map_err(io::Error::other)?;
                     }
                 }
             }
@@ -116,12 +118,12 @@ impl Session {
     async fn receive(&mut self) -> io::Result<Value> {
         let line = self.lines.next_line().await?;
         let message: Value = serde_json::from_str(&line.ok_or(io::ErrorKind::UnexpectedEof)?)?;
-        if message["event"] == "BLOCK_IO_ERROR" {
-            let details = &message["data"];
-            tracing::warn!(%details, "a guest's disk request failed");
-            if details["action"] == "stop" {
-                self.retry_at = Some(Instant::now() + WRITE_RETRY);
+        match message["event"].as_str() {
+            Some("BLOCK_IO_ERROR") => {
+                tracing::warn!(details = %message["data"], "a guest's disk request failed");
             }
+            Some("STOP") => self.retry_at = Some(Instant::now() + WRITE_RETRY),
+            _ => {}
         }
         Ok(message)
     }
@@ -177,12 +179,14 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_guest_held_by_a_full_disk_is_continued() {
+    async fn a_guest_that_stops_unasked_is_continued_or_else_ended() {
         let (qmp, mut peer) = connect().await;
         drop(qmp.send("cont", json!({})));
         peer.answer("cont", json!({"return": {}})).await;
-        let full = json!({"event": "BLOCK_IO_ERROR", "data": {"action": "stop"}});
-        peer.say(full).await;
-        peer.answer("cont", json!({"return": {}})).await;
+        for reply in [json!({"return": {}}), json!({"error": {"desc": "no"}})] {
+            peer.say(json!({"event": "STOP"})).await;
+            peer.answer("cont", reply).await;
+        }
+        peer.answer("quit", json!({"return": {}})).await;
     }
 }
