@@ -180,11 +180,11 @@ fn build(
 /// Moves the files one by one. They are of one build, because what an
 /// interrupted move left is removed first.
 fn publish(built: &BaseImage, folder: &Path) -> io::Result<()> {
-    if folder.exists() {
-        fs::remove_dir_all(folder)?;
-    }
-    fs::create_dir(folder)?;
+    fs::create_dir_all(folder)?;
     let image = BaseImage::within(folder);
+    for stale in image.files().into_iter().filter(|file| file.exists()) {
+        fs::remove_file(stale)?;
+    }
     for (from, to) in built.files().into_iter().zip(image.files()) {
         File::open(from)?.sync_all()?;
         fs::rename(from, to)?;
