@@ -99,3 +99,50 @@ fn file_error(action: &'static str, path: &Path, cause: io::Error) -> KeyError {
         cause,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn racing_creators_end_with_one_private_key() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("etc/master.key");
+        let create = || MasterKey::create(&path).unwrap().derive("test");
+        let keys: Vec<_> = std::thread::scope(|scope| {
+            let threads: Vec<_> = (0..8).map(|_| scope.spawn(create)).collect();
+            threads.into_iter().map(|t| t.join().unwrap()).collect()
+        });
+        assert_eq!(keys, [MasterKey::load(&path).unwrap().derive("test"); 8]);
+        let mode = fs::metadata(&path).unwrap().permissions().mode();
+        assert_eq!(mode & 0o777, 0o600);
+        assert_eq!(fs::read_dir(path.parent().unwrap()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_key_file_may_come_from_any_editor_but_must_hold_a_key() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let load = |text: String| {
+            fs::write(&file, text).unwrap();
+            MasterKey::load(file.path()).map(|key| *key.0)
+        };
+        let decorated = format!("\u{feff} {}\r\n", "aB".repeat(32));
+        assert_eq!(load(decorated).unwrap(), [0xab; 32]);
+        for text in [String::new(), "ab".repeat(33), "zz".repeat(32)] {
+            assert!(matches!(load(text), Err(KeyError::MalformedFile { .. })));
+        }
+    }
+
+    #[test]
+    fn a_wrapped_key_needs_its_own_master_key_and_id() {
+        let (master, other) = (MasterKey(random_secret()), MasterKey(random_secret()));
+        let (id, key) = (KeyId::generate(), DataKey::generate());
+        let wrapped = master.wrap_key(id, &key).unwrap();
+        assert_eq!(master.unwrap_key(id, &wrapped).unwrap().0, key.0);
+        assert!(master.unwrap_key(KeyId::generate(), &wrapped).is_err());
+        let refusal = other.unwrap_key(id, &wrapped).err().unwrap();
+        assert!(refusal.to_string().starts_with("wrong master key"));
+    }
+}

@@ -124,3 +124,51 @@ fn fingerprint(key: KeyId, hash: &PageHash) -> u64 {
     let prefix = |bytes: &[u8]| u64::from_le_bytes(bytes.as_chunks().0[0]);
     prefix(&key.0) ^ prefix(hash)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::format::frame::FrameRef;
+    use crate::store::format::object::{Header, Object};
+    use crate::store::format::pack::FrameKind;
+
+    const KEY: KeyId = KeyId([1; 16]);
+
+    /// A pack of the one page whose hash is `[n; 32]`.
+    fn pack(n: u8) -> Arc<IndexedPack> {
+        let frame = FrameRef {
+            pack: PackId([n; 20]),
+            offset: 0,
+            len: 0,
+        };
+        let info = PackInfo {
+            header: Header::new(Object::Pack(frame.pack), KEY),
+            index: frame,
+        };
+        let mut index = PackIndex::default();
+        index.push(FrameKind::Pages, frame, 1, &[[n; 32]]);
+        Arc::new(IndexedPack { info, index })
+    }
+
+    #[test]
+    fn a_full_index_forgets_the_pack_that_was_used_least_recently() {
+        let dedup = Dedup::with_capacity(2 * pack(0).weight());
+        dedup.insert(pack(1));
+        dedup.insert(pack(2));
+        assert!(dedup.find(KEY, &[1; 32]).is_some());
+        dedup.insert(pack(3));
+        let found = [1, 2, 3].map(|n| dedup.find(KEY, &[n; 32]).is_some());
+        assert_eq!(found, [true, false, true]);
+        assert_eq!(dedup.state.lock().pages.len(), 2);
+    }
+
+    #[test]
+    fn a_matching_fingerprint_is_not_enough() {
+        let dedup = Dedup::default();
+        dedup.insert(pack(1));
+        let (mut hash, mut key) = ([1; 32], KEY);
+        (hash[31], key.0[15]) = (0, 0);
+        assert_eq!(dedup.find(KEY, &hash), None);
+        assert_eq!(dedup.find(key, &[1; 32]), None);
+    }
+}

@@ -93,3 +93,60 @@ impl Keyring {
         Ok(wrapped)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    use super::*;
+    use crate::keys::{KeyError, MasterKey};
+    use crate::store::testing::TestStore;
+
+    struct Revocable(MasterKey, Arc<AtomicBool>);
+
+    impl KeyProvider for Revocable {
+        fn name(&self) -> &'static str {
+            "revocable"
+        }
+
+        fn wrap_key(&self, id: KeyId, key: &DataKey) -> Result<Vec<u8>, KeyError> {
+            self.0.wrap_key(id, key)
+        }
+
+        fn unwrap_key(&self, id: KeyId, wrapped: &[u8]) -> Result<DataKey, KeyError> {
+            if self.1.load(Ordering::Relaxed) {
+                return Err(KeyError::WrongMasterKey(id));
+            }
+            self.0.unwrap_key(id, wrapped)
+        }
+    }
+
+    #[test]
+    fn a_revoked_key_stops_working_when_it_expires_and_can_be_restored() {
+        let (test, revoked) = (TestStore::new(), Arc::new(AtomicBool::new(false)));
+        let master = MasterKey::load(&test.dir.path().join("master.key")).unwrap();
+        let provider = Box::new(Revocable(master, revoked.clone()));
+        let keyring = Keyring::new(test.store.bucket.clone(), provider);
+        let (id, now) = (keyring.create("tenant").unwrap(), Instant::now());
+        assert!(keyring.key(id, now).is_ok());
+
+        revoked.store(true, Ordering::Relaxed);
+        assert!(keyring.key(id, now + LIFETIME / 2).is_ok());
+        assert!(keyring.key(id, now + LIFETIME).is_err());
+        revoked.store(false, Ordering::Relaxed);
+        assert!(keyring.key(id, now + LIFETIME).is_ok());
+
+        let foreign = test.store.keyring.key(id, now).err().unwrap();
+        assert!(foreign.to_string().contains("key provider `revocable`"));
+    }
+
+    #[test]
+    fn an_expired_key_is_renewed_while_the_bucket_is_away() {
+        let (test, now) = (TestStore::new(), Instant::now());
+        let node = test.fresh_node();
+        assert!(node.keyring.key(test.key, now).is_ok());
+        std::fs::remove_dir_all(test.bucket_dir()).unwrap();
+        assert!(node.keyring.key(test.key, now + LIFETIME).is_ok());
+    }
+}

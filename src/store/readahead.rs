@@ -56,3 +56,33 @@ impl ReadAhead {
         (earned / 2).min(MAX_WINDOW)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STEP: u64 = 128 << 10;
+
+    fn read(ahead: &mut ReadAhead, step: u64) -> u64 {
+        ahead.observe(Image::Disk, step * STEP..(step + 1) * STEP)
+    }
+
+    #[test]
+    fn the_window_grows_with_a_run_up_to_a_limit() {
+        let mut ahead = ReadAhead::default();
+        let windows: Vec<_> = (0..200).map(|step| read(&mut ahead, step)).collect();
+        assert_eq!(windows[..3], [0, 0, STEP]);
+        assert!(windows.is_sorted());
+        assert_eq!(windows[199], MAX_WINDOW);
+    }
+
+    #[test]
+    fn a_run_survives_reordering_and_other_readers() {
+        let mut ahead = ReadAhead::default();
+        for (other, step) in (1..).zip([0, 1, 3, 2, 4, 6, 5, 7]) {
+            read(&mut ahead, step);
+            assert_eq!(read(&mut ahead, other * 1000), 0);
+        }
+        assert_eq!(read(&mut ahead, 8), 4 * STEP);
+    }
+}

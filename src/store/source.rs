@@ -66,3 +66,27 @@ fn seek(file: &File, offset: u64, whence: Whence) -> io::Result<Option<u64>> {
         Err(errno) => Err(errno.into()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn holes_are_skipped_and_the_last_page_is_padded() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        assert_eq!(FileSource::open(file.path()).unwrap().pages(), []);
+
+        let last = PageIndex(1 << 16);
+        file.as_file().write_all_at(b"first", 0).unwrap();
+        file.as_file().write_all_at(b"last", last.offset()).unwrap();
+        let source = FileSource::open(file.path()).unwrap();
+        assert_eq!(source.len(), last.offset() + 4);
+        let pages = source.pages();
+        assert!(pages.starts_with(&[PageIndex(0)]) && pages.ends_with(&[last]));
+        assert!(!pages.contains(&PageIndex(1 << 15)));
+
+        let mut page = [0xff; PAGE_SIZE];
+        source.read(last, &mut page).unwrap();
+        assert!(page.starts_with(b"last") && page.ends_with(&[0; PAGE_SIZE - 4]));
+    }
+}

@@ -182,3 +182,26 @@ where
     };
     BucketProblem::new(format!("cannot {action} bucket {bucket}: {cause}"), mend)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn checking_a_directory_leaves_nothing_behind() {
+        let dir = tempfile::tempdir().unwrap();
+        let verified = check_directory(dir.path()).unwrap();
+        assert!(verified.ends_with("takes durable writes"));
+        let verified = check_directory(&dir.path().join("a/b")).unwrap();
+        assert!(verified.ends_with("can be created"));
+        assert_eq!(dir.path().read_dir().unwrap().count(), 0);
+    }
+
+    #[test]
+    fn a_file_in_the_way_of_the_directory_is_named() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let problem = check_directory(&file.path().join("store")).unwrap_err();
+        let expected = format!("cannot write in {}: ", file.path().display());
+        assert!(problem.what.starts_with(&expected), "{problem:?}");
+    }
+}

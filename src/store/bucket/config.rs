@@ -183,3 +183,86 @@ impl S3Target {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KEYS: [(&str, &str); 2] = [("AWS_ACCESS_KEY_ID", "a"), ("AWS_SECRET_ACCESS_KEY", "b")];
+
+    fn config(url: &str) -> BucketConfig {
+        BucketConfig {
+            url: url.into(),
+            ..BucketConfig::default()
+        }
+    }
+
+    fn s3(config: &BucketConfig, variables: &[(&str, &str)]) -> Result<S3Target, String> {
+        let env = |name: &str| Some(variables.iter().find(|v| v.0 == name)?.1.to_owned());
+        match config.target_in(&env).map_err(|error| error.to_string())? {
+            Target::S3(target) => Ok(target),
+            Target::Directory(dir) => panic!("{} is a directory", dir.display()),
+        }
+    }
+
+    #[test]
+    fn without_whole_credentials_no_client_is_made() {
+        let partial = [KEYS[0], ("AWS_ROLE_ARN", "role")];
+        for variables in [&[][..], &partial] {
+            let refusal = s3(&config("s3://pages"), variables).err().unwrap();
+            assert!(refusal.starts_with("no S3 credentials"));
+        }
+    }
+
+    #[test]
+    fn settings_win_over_variables() {
+        let endpoint = ("AWS_ENDPOINT_URL", "http://localhost:1");
+        let variables = [KEYS[0], KEYS[1], endpoint, ("AWS_REGION", "north")];
+        let mut config = config("s3://pages/a/b/");
+        let target = s3(&config, &variables).unwrap();
+        assert_eq!(target.prefix.as_ref(), "a/b");
+        assert_eq!(target.client_endpoint().unwrap(), "http://localhost:1");
+        assert_eq!(target.region, "north");
+
+        config.s3_endpoint = Some("http://localhost:2/".into());
+        config.s3_region = Some("south".into());
+        let target = s3(&config, &variables).unwrap();
+        assert_eq!(target.client_endpoint().unwrap(), "http://localhost:2");
+        assert_eq!(target.region, "south");
+    }
+
+    #[test]
+    fn a_virtual_hosted_endpoint_gains_the_bucket_and_must_be_a_name() {
+        let endpoint = |text: &str| {
+            let config = BucketConfig {
+                s3_endpoint: Some(text.into()),
+                s3_virtual_hosted: true,
+                ..config("s3://pages")
+            };
+            s3(&config, &KEYS).map(|target| target.client_endpoint().unwrap())
+        };
+        let named = endpoint("http://localhost:9000").unwrap();
+        assert_eq!(named, "http://pages.localhost:9000");
+        assert!(
+            endpoint("http://127.0.0.1")
+                .unwrap_err()
+                .contains("host name")
+        );
+        assert!(endpoint("localhost:9000").unwrap_err().contains("http://"));
+    }
+
+    #[test]
+    fn a_store_that_is_neither_a_directory_nor_a_bucket_is_refused() {
+        for url in [
+            "/srv",
+            "file://srv/x",
+            "file:x",
+            "s3://",
+            "gs://b",
+            "s3://b?x",
+        ] {
+            let refusal = s3(&config(url), &KEYS).err().unwrap();
+            assert!(refusal.contains("is neither"), "{url}: {refusal}");
+        }
+    }
+}

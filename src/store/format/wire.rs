@@ -94,3 +94,20 @@ impl<'a> Reader<'a> {
             .collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_number_survives_and_one_that_is_cut_or_too_large_is_refused() {
+        for value in [0, 127, 128, 1 << 32, u64::MAX] {
+            let mut bytes = Vec::new();
+            put_number(&mut bytes, value);
+            assert_eq!(Reader(&bytes).number::<u64>().unwrap(), value);
+            assert_eq!(Reader(&bytes).number::<u32>().is_ok(), value < 1 << 32);
+            assert!(Reader(&bytes[..bytes.len() - 1]).number::<u64>().is_err());
+        }
+        assert!(Reader(&[0xff; 20]).number::<u64>().is_err());
+    }
+}

@@ -1,0 +1,130 @@
+//! How many requests and bytes reading takes on a node with an empty cache.
+
+use std::sync::{Arc, Barrier};
+use std::thread;
+
+use super::{MIB, edit, fetches, page_of, read_page, scattered};
+use crate::store::testing::{Pages, TestStore, noise};
+use crate::store::{Draft, Image, PAGE_SIZE, PageIndex, Snapshot, Store};
+
+const FRAME: usize = 65 << 10;
+
+fn hot_pages(pages: u64, count: u64) -> Vec<(Image, PageIndex)> {
+    let pages = scattered(pages, count);
+    pages.map(|page| (Image::Memory, PageIndex(page))).collect()
+}
+
+fn on_fresh_node(test: &TestStore, snapshot: &Snapshot) -> (Store, Arc<Snapshot>) {
+    let node = test.fresh_node();
+    let snapshot = node.open_snapshot(snapshot.root()).unwrap();
+    (node, snapshot)
+}
+
+#[test]
+fn a_gathered_hot_list_takes_one_request_and_a_later_checkpoint_adds_few() {
+    let (test, mut bytes) = (TestStore::new(), noise(1, 16 * MIB));
+    let base = test.write(None, &[(Image::Memory, &bytes)]).snapshot;
+    let suspended = test.store.write(Draft {
+        hot: &hot_pages(4096, 200),
+        gather_hot: true,
+        ..test.draft(Some(&base), &[])
+    });
+    let suspended = suspended.unwrap().snapshot;
+    let wake = |snapshot: &Snapshot, bytes: &[u8]| {
+        let (node, snapshot) = on_fresh_node(&test, snapshot);
+        let prefetched = fetches(&node, || snapshot.prefetch_hot().unwrap());
+        let read_hot = || {
+            for page in scattered(4096, 200) {
+                assert!(read_page(&snapshot, page) == page_of(bytes, page));
+            }
+        };
+        assert_eq!(fetches(&node, read_hot), (0, 0));
+        assert!(prefetched.1 < 220 * PAGE_SIZE, "{prefetched:?}");
+        prefetched.0
+    };
+    assert_eq!(wake(&suspended, &bytes), 1);
+
+    let edited = edit(&mut bytes, scattered(4096, 50), 0);
+    let changes = [edited.change(Image::Memory, bytes.len() as u64)];
+    let later = test.store.write(test.draft(Some(&suspended), &changes));
+    assert_eq!(wake(&later.unwrap().snapshot, &bytes), 4);
+}
+
+#[test]
+fn hot_pages_with_no_run_are_prefetched_up_to_a_bound() {
+    let (test, bytes) = (TestStore::new(), noise(1, 32 * MIB));
+    let pages = Pages::of(&bytes);
+    let changes = [pages.change(Image::Memory, bytes.len() as u64)];
+    let written = test.store.write(Draft {
+        hot: &hot_pages(8192, 8192),
+        ..test.draft(None, &changes)
+    });
+    let (node, snapshot) = on_fresh_node(&test, &written.unwrap().snapshot);
+    assert_eq!(snapshot.contents.hot, hot_pages(8192, 3072));
+
+    let (_, fetched) = fetches(&node, || snapshot.prefetch_hot().unwrap());
+    assert!(fetched < 17 * MIB);
+    let read_first = || scattered(8192, 200).for_each(|page| drop(read_page(&snapshot, page)));
+    assert_eq!(fetches(&node, read_first), (0, 0));
+}
+
+#[test]
+fn scattered_reads_cost_a_frame_each_and_sequential_ones_few_requests() {
+    let (test, bytes) = (TestStore::new(), noise(1, 16 * MIB));
+    let written = test.write(None, &[(Image::Memory, &bytes)]).snapshot;
+    let read = |pages: &mut dyn Iterator<Item = u64>| {
+        let (node, snapshot) = on_fresh_node(&test, &written);
+        fetches(&node, || {
+            for page in pages {
+                assert!(read_page(&snapshot, page) == page_of(&bytes, page));
+            }
+        })
+    };
+    let (_, fetched) = read(&mut scattered(4096, 40));
+    assert!(fetched <= 40 * FRAME, "{fetched}");
+
+    let (requests, fetched) = read(&mut (0..4096));
+    assert!(requests <= 20, "{requests}");
+    assert!(fetched <= 256 * FRAME, "{fetched}");
+}
+
+#[test]
+fn an_export_takes_few_requests() {
+    let (test, bytes) = (TestStore::new(), noise(1, 8 * MIB));
+    let written = test.write(None, &[(Image::Disk, &bytes)]).snapshot;
+    let (node, snapshot) = on_fresh_node(&test, &written);
+    let mut exported = Vec::new();
+    let mut sink = |_, extent: &[u8]| {
+        exported.extend_from_slice(extent);
+        Ok(())
+    };
+    let (requests, _) = fetches(&node, || snapshot.export(Image::Disk, &mut sink).unwrap());
+    assert!(exported == bytes);
+    assert_eq!(requests, 4);
+}
+
+#[test]
+fn many_readers_of_the_same_pages_fetch_them_once() {
+    let (test, bytes) = (TestStore::new(), noise(1, 4 * MIB));
+    let written = test.write(None, &[(Image::Memory, &bytes)]);
+    let (node, snapshot) = on_fresh_node(&test, &written.snapshot);
+    let start = Barrier::new(8);
+    let reader = || {
+        start.wait();
+        for page in 0..1024 {
+            assert!(read_page(&snapshot, page) == page_of(&bytes, page));
+        }
+    };
+    let (_, fetched) = fetches(&node, || {
+        thread::scope(|scope| (0..8).for_each(|_| drop(scope.spawn(reader))));
+    });
+    assert!((fetched as u64) < written.added_bytes, "{fetched}");
+}
+
+#[test]
+fn opening_a_snapshot_takes_one_request() {
+    let test = TestStore::new();
+    let written = test.write(None, &[(Image::Memory, &noise(1, MIB))]);
+    let open = || drop(test.store.open_snapshot(written.snapshot.root()).unwrap());
+    assert_eq!(fetches(&test.store, open).0, 1);
+}
