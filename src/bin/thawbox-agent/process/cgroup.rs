@@ -11,13 +11,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::poll::{PollFd, PollFlags};
 
+use super::thrash;
 use crate::error::{Context, Result};
 use crate::sys;
 
 const ROOT: &str = "/sys/fs/cgroup";
-const WORKLOADS: &str = "/sys/fs/cgroup/workloads";
+pub const WORKLOADS: &str = "/sys/fs/cgroup/workloads";
 /// For the agent's journals and threads, and the kernel's network buffers.
 const MEMORY_RESERVE: u64 = 32 << 20;
+/// About twice what a forked shell costs. A fork bomb thus runs out of tasks
+/// while other commands still have both tasks and memory.
+const MEMORY_PER_TASK: u64 = 512 << 10;
 
 pub struct Workloads {
     tasks_each: u64,
@@ -26,23 +30,25 @@ pub struct Workloads {
 
 impl Workloads {
     pub fn new() -> Result<Self> {
-        let memory = read_number("/proc/meminfo", "MemAvailable:")? << 10;
-        let tasks = read_number("/proc/sys/kernel/threads-max", "")?
-            .min(read_number("/proc/sys/kernel/pid_max", "")?);
+        let [available_kib] = read_numbers("/proc/meminfo", ["MemAvailable:"])?;
+        let available = available_kib << 10;
+        let memory = available - MEMORY_RESERVE.min(available / 4);
+        let [threads] = read_numbers("/proc/sys/kernel/threads-max", [""])?;
+        let [pids] = read_numbers("/proc/sys/kernel/pid_max", [""])?;
+        let tasks = threads.min(pids);
         let set = |name, value: String| sys::set(Path::new(WORKLOADS).join(name), value);
 
         // With `cpu`, a thousand busy tasks get one share between them.
         let controllers = Path::new(ROOT).join("cgroup.subtree_control");
         sys::set(controllers, "+cpu +memory +pids")?;
         fs::create_dir(WORKLOADS).context("make", WORKLOADS)?;
-        let reserve = MEMORY_RESERVE.min(memory / 4);
-        set("memory.max", (memory - reserve).to_string())?;
+        set("memory.max", memory.to_string())?;
         set("pids.max", (tasks / 8 * 7).to_string())?;
         // Not `memory`: such a cgroup lingers for as long as its cached pages do.
         set("cgroup.subtree_control", "+cpu +pids".to_owned())?;
+        thrash::watch(memory)?;
         Ok(Self {
-            // Less than all, so that a command can still start beside a fork bomb.
-            tasks_each: tasks / 4 * 3,
+            tasks_each: (memory / MEMORY_PER_TASK).min(tasks / 2),
             made: AtomicU64::new(0),
         })
     }
@@ -72,9 +78,7 @@ impl Cgroup {
     }
 
     pub fn watch(&self) -> Result<Occupancy> {
-        let path = self.path.join("cgroup.events");
-        let events = File::open(&path).context("open", path.display())?;
-        Ok(Occupancy(events))
+        Events::open(&self.path.join("cgroup.events")).map(Occupancy)
     }
 }
 
@@ -96,26 +100,52 @@ fn remove(path: &Path) {
     }
 }
 
-pub struct Occupancy(File);
+/// One of the files through which a cgroup announces changes.
+pub struct Events(File);
 
-impl Occupancy {
-    pub fn is_empty(&self) -> bool {
-        const POPULATED: &[u8] = b"populated 1";
-        let mut events = [0; POPULATED.len()];
-        self.0.read_exact_at(&mut events, 0).is_err() || events != POPULATED
+impl Events {
+    pub fn open(path: &Path) -> Result<Self> {
+        File::open(path).map(Self).context("open", path.display())
     }
 
-    /// Ready when the answer of [`Self::is_empty`] may have changed since it was asked.
+    /// Returns the start of the file, or zeros if the cgroup is gone.
+    pub fn acknowledge(&self) -> [u8; 32] {
+        let mut start = [0; 32];
+        let _ = self.0.read_at(&mut start, 0);
+        start
+    }
+
+    /// Ready once there has been a change since the last [`Self::acknowledge`].
     pub fn changed(&self) -> PollFd<'_> {
         PollFd::new(self.0.as_fd(), PollFlags::POLLPRI)
     }
 }
 
-fn read_number(path: &str, label: &str) -> Result<u64> {
-    let text = fs::read_to_string(path).context("read", path)?;
-    text.lines()
-        .find_map(|line| line.strip_prefix(label)?.split_whitespace().next())
-        .and_then(|number| number.parse().ok())
-        .ok_or(std::io::ErrorKind::InvalidData)
-        .context("understand", path)
+pub struct Occupancy(Events);
+
+impl Occupancy {
+    pub fn is_empty(&self) -> bool {
+        !self.0.acknowledge().starts_with(b"populated 1")
+    }
+
+    /// Ready when the answer of [`Self::is_empty`] may have changed since it was asked.
+    pub fn changed(&self) -> PollFd<'_> {
+        self.0.changed()
+    }
+}
+
+/// For each label, the number that follows it at the start of a line.
+pub fn read_numbers<const N: usize>(path: impl AsRef<Path>, labels: [&str; N]) -> Result<[u64; N]> {
+    let path = path.as_ref();
+    let text = fs::read_to_string(path).context("read", path.display())?;
+    let mut numbers = [0; N];
+    for (number, label) in numbers.iter_mut().zip(labels) {
+        *number = text
+            .lines()
+            .find_map(|line| line.strip_prefix(label)?.split_whitespace().next())
+            .and_then(|word| word.parse().ok())
+            .ok_or(std::io::ErrorKind::InvalidData)
+            .context("understand", path.display())?;
+    }
+    Ok(numbers)
 }

@@ -13,6 +13,7 @@ mod launch;
 mod pump;
 mod stdio;
 mod table;
+mod thrash;
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
