@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::error::{Context, Error, Result, log, log_failure};
 use crate::identity::{self, Identity};
-use crate::process::{self, Table};
+use crate::process::Table;
 use crate::protocol::{AGENT_PORT, GATEWAY_ADDRESS, GUEST_ADDRESS, Reply, Request, VERSION};
 use crate::wire::{Connection, Line};
 use crate::{files, sys};
@@ -117,7 +117,7 @@ impl Server {
                     Some(spec) => processes.get_or_start(process_id, spec)?,
                     None => processes.get(&process_id)?,
                 };
-                return process::follow(&process, after, connection);
+                return processes.follow(&process, after, connection);
             }
             Request::ListProcesses { after, limit } => {
                 let (processes, more) = processes.list(after.as_deref(), limit);

@@ -73,6 +73,15 @@ pub unsafe fn ioctl<T>(fd: BorrowedFd, request: libc::Ioctl, argument: &mut T) -
         .map(drop)
 }
 
+/// Hands freed heap back to the kernel, which glibc does only for the heap's top.
+pub fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call takes no pointers and locks what it touches.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Writes one of the kernel's settings.
 pub fn set(path: impl AsRef<Path>, value: impl ToString) -> Result<()> {
     let path = path.as_ref();

@@ -24,7 +24,6 @@ use nix::poll::{PollFd, PollFlags};
 use parking_lot::{Condvar, Mutex};
 
 use self::cgroup::Cgroup;
-pub use self::follow::follow;
 use self::journal::Journal;
 use self::stdio::{Input, Terminal};
 pub use self::table::Table;

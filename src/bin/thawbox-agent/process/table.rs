@@ -13,11 +13,13 @@ use parking_lot::Mutex;
 
 use super::Process;
 use super::cgroup::Workloads;
+use super::follow::follow;
 use super::launch::Launch;
 use super::pump::{Pump, Starting};
 use crate::error::{Error, Result};
 use crate::protocol::{Fault, ProcessInfo, ProcessSpec};
-use crate::{sys, wire};
+use crate::sys;
+use crate::wire::{self, Connection};
 
 /// For all journals that no follower holds.
 const UNFOLLOWED_OUTPUT: u64 = 16 << 20;
@@ -114,6 +116,14 @@ impl Table {
         Ok((Arc::clone(process), Some(starting)))
     }
 
+    pub fn follow(&self, process: &Process, after: u64, connection: &mut Connection) -> Result<()> {
+        let outcome = follow(process, after, connection);
+        // The journal may have just come under the bound on those that nobody holds.
+        let cost = process.state.lock().journal.cost();
+        self.note_output(cost);
+        outcome
+    }
+
     /// Collects every child that has ended: leaders, and the orphans that PID 1 inherits.
     pub fn reap(&self) {
         loop {
@@ -139,7 +149,11 @@ impl Table {
     pub(super) fn note_output(&self, cost: u64) {
         if self.output_since_trim.fetch_add(cost, Ordering::Relaxed) + cost >= TRIM_INTERVAL {
             self.output_since_trim.store(0, Ordering::Relaxed);
-            self.entries.lock().trim_output(Instant::now());
+            let freed = self.entries.lock().trim_output(Instant::now());
+            // Less than this is soon used again by whoever is writing.
+            if freed > 2 * TRIM_INTERVAL {
+                sys::return_free_memory();
+            }
         }
     }
 
@@ -150,15 +164,19 @@ impl Table {
 }
 
 impl Entries {
-    fn trim_output(&self, now: Instant) {
-        let mut room = UNFOLLOWED_OUTPUT;
+    /// Returns how much it freed.
+    fn trim_output(&self, now: Instant) -> u64 {
+        let (mut room, mut freed) = (UNFOLLOWED_OUTPUT, 0);
         for process in self.ended.iter().chain(&self.live).rev() {
             let journal = &mut process.state.lock().journal;
             if !journal.is_held(now) {
+                let before = journal.cost();
                 journal.trim(room, now);
+                freed += before - journal.cost();
                 room -= journal.cost();
             }
         }
+        freed
     }
 
     fn end(&mut self, process: &Arc<Process>, now: Instant) {
