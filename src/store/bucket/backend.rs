@@ -186,6 +186,7 @@ impl Backend {
 
     fn classify(&self, object: Object, error: Error) -> StoreError {
         let cause = describe(&error);
+        let cause = s3_reason(&cause).unwrap_or(cause);
         match error {
             Error::NotFound { .. } if cause.contains("NoSuchBucket") => {
                 self.unavailable("it does not exist")
@@ -232,5 +233,52 @@ pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
         text
     } else {
         format!("{text}: {innermost}")
+    }
+}
+
+/// The code and message of an S3 error document that `text` quotes, without the XML around them.
+fn s3_reason(text: &str) -> Option<String> {
+    let element = |name| {
+        let (_, rest) = text.split_once(&format!("<{name}>"))?;
+        Some(rest.split_once('<')?.0)
+    };
+    Some(format!("{}: {}", element("Code")?, element("Message")?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_s3_reply_is_told_in_one_line_and_only_a_missing_key_is_a_missing_object() {
+        let dir = tempfile::tempdir().unwrap();
+        let config = BucketConfig {
+            url: format!("file://{}", dir.path().display()),
+            ..BucketConfig::default()
+        };
+        let backend = Backend::connect(&config).unwrap();
+        let reply =
+            |code| format!("<?xml?>\n<Error><Code>{code}</Code><Message>No.</Message>").into();
+        let classify = |error| backend.classify(Object::Fleet, error);
+        let not_found = |code| Error::NotFound {
+            path: String::new(),
+            source: reply(code),
+        };
+        assert!(matches!(
+            classify(not_found("NoSuchKey")),
+            StoreError::Missing(_)
+        ));
+        assert!(classify(not_found("NoSuchBucket")).is_transient());
+
+        let throttled = classify(Error::Generic {
+            store: "S3",
+            source: reply("SlowDown"),
+        });
+        assert!(throttled.is_transient());
+        assert!(
+            throttled
+                .to_string()
+                .ends_with("is unavailable: SlowDown: No.")
+        );
     }
 }
