@@ -5,6 +5,7 @@
 mod api;
 mod catalog;
 mod cli;
+mod failure;
 mod fleet;
 mod guest;
 mod ids;

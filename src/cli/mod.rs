@@ -1,5 +1,181 @@
-//! The command line.
+//! The command line: parses arguments, wires the parts together, prints.
+//!
+//! Results go to standard output, and all else to standard error.
 
-pub fn main() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
+mod admin;
+mod client;
+mod commands;
+mod config;
+mod copy;
+mod demo;
+mod doctor;
+mod export;
+mod output;
+mod process;
+mod sandboxes;
+mod serve;
+mod signals;
+mod snapshots;
+mod terminal;
+mod values;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{CommandFactory, Parser, Subcommand};
+
+use client::{Client, Connection};
+use output::{Output, StdoutClosed};
+use signals::Interrupted;
+
+/// How `run`, `exec` and `shell` fail, so that a script can tell it from a command's own 1.
+const COMMAND_NOT_RUN: u8 = 125;
+
+/// Sandboxes for AI agents: microVMs that suspend, wake and fork on any node
+#[derive(Parser)]
+#[command(name = "thawbox", version, max_term_width = 120)]
+#[command(after_help = "Commands that call a node read THAWBOX_URL and THAWBOX_API_KEY.")]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run one command in a new sandbox, then delete the sandbox
+    Run(Remote<commands::Run>),
+    /// Create a sandbox and print its id
+    Create(Remote<sandboxes::Create>),
+    /// List sandboxes, newest first
+    Ls(Remote<sandboxes::List>),
+    /// Run a command in a sandbox
+    Exec(Remote<commands::Exec>),
+    /// Open a shell in a sandbox
+    Shell(Remote<commands::Shell>),
+    /// Copy files and folders into or out of a sandbox
+    Cp(Remote<copy::Cp>),
+    /// Stop a sandbox's guest, and keep it in its node's memory
+    Pause(Remote<sandboxes::Pause>),
+    /// Save a sandbox to the store, and free its node
+    Suspend(Remote<sandboxes::Suspend>),
+    /// Undo a pause or a suspend
+    Wake(Remote<sandboxes::Wake>),
+    /// Take a snapshot of a sandbox, which goes on as it was
+    Checkpoint(Remote<sandboxes::Checkpoint>),
+    /// Copy a sandbox, with its running processes
+    Fork(Remote<sandboxes::Fork>),
+    /// Delete sandboxes
+    Rm(Remote<sandboxes::Remove>),
+    /// List, export and delete snapshots
+    Snapshot(Remote<snapshots::Snapshots>),
+    /// Run a node
+    Serve(config::NodeOptions),
+    /// Check that this host and the bucket can serve a node
+    Doctor(config::NodeOptions),
+    /// Move a live sandbox between two nodes on this machine, and fork it
+    Demo(demo::Demo),
+    /// An operator's tasks
+    #[command(subcommand)]
+    Admin(admin::Admin),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+/// A command that does its work through a node's API.
+trait Action: clap::Args {
+    async fn perform(self, client: &Client, output: Output) -> Result<ExitCode>;
+}
+
+#[derive(clap::Args)]
+struct Remote<A: Action> {
+    #[command(flatten)]
+    action: A,
+    #[command(flatten)]
+    connection: Connection,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl<A: Action> Remote<A> {
+    fn run(self) -> Result<ExitCode> {
+        let client = self.connection.client()?;
+        block_on(self.action.perform(&client, self.output))
+    }
+}
+
+pub fn main() -> ExitCode {
+    let command = Arguments::parse().command;
+    let failure = match command {
+        Command::Run(_) | Command::Exec(_) | Command::Shell(_) => COMMAND_NOT_RUN.into(),
+        _ => ExitCode::FAILURE,
+    };
+    dispatch(command).unwrap_or_else(|error| {
+        if let Some(interrupted) = error.downcast_ref::<Interrupted>() {
+            interrupted.exit_code()
+        } else if error.is::<StdoutClosed>() {
+            Interrupted(nix::sys::signal::Signal::SIGPIPE).exit_code()
+        } else {
+            output::error(&error);
+            failure
+        }
+    })
+}
+
+fn dispatch(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Run(command) => command.run(),
+        Command::Create(command) => command.run(),
+        Command::Ls(command) => command.run(),
+        Command::Exec(command) => command.run(),
+        Command::Shell(command) => command.run(),
+        Command::Cp(command) => command.run(),
+        Command::Pause(command) => command.run(),
+        Command::Suspend(command) => command.run(),
+        Command::Wake(command) => command.run(),
+        Command::Checkpoint(command) => command.run(),
+        Command::Fork(command) => command.run(),
+        Command::Rm(command) => command.run(),
+        Command::Snapshot(command) => command.run(),
+        Command::Serve(options) => serve::run(options.resolve()?),
+        Command::Doctor(options) => block_on(doctor::run(options.resolve()?)),
+        Command::Demo(demo) => block_on(demo.run()),
+        Command::Admin(admin) => admin.run(),
+        Command::Completions { shell } => {
+            // The generator panics on a failed write, so it gets memory to write to.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "thawbox", &mut script);
+            output::line(String::from_utf8_lossy(&script).trim_end())?;
+            Ok(ExitCode::SUCCESS)
+        }
+    }
+}
+
+fn block_on(work: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .context("cannot start the async runtime")?;
+    let outcome = runtime.block_on(work);
+    // A read of standard input cannot be cancelled, so it must not be waited for.
+    runtime.shutdown_background();
+    outcome
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_flags_clash() {
+        Arguments::command().debug_assert();
+    }
+
+    #[test]
+    fn every_command_is_documented() {
+        let docs = include_str!("../../docs/cli.md");
+        for command in Arguments::command().get_subcommands() {
+            let name = command.get_name();
+            assert!(docs.contains(&format!("`{name}")), "{name}");
+        }
+    }
 }

@@ -1,1 +1,207 @@
 //! `thawbox serve`: wires a node together and runs it until it is told to stop.
+
+use std::fs::{DirBuilder, File};
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use super::config::Settings;
+use crate::catalog::Catalog;
+use crate::fleet::{self, BaseSource, Fleet, Identity};
+use crate::guest::initramfs::agent_archive;
+use crate::sandbox::Host;
+use crate::store::{Bucket, CacheConfig};
+use crate::volume::{Space, Volumes};
+use crate::{api, telemetry, vmm};
+
+/// How long replies that are under way get once the last sandbox has left.
+const LAST_REPLIES: Duration = Duration::from_secs(1);
+
+pub fn run(settings: Settings) -> Result<ExitCode> {
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "a node must run as root, to mount volumes and make network namespaces"
+    );
+    telemetry::start_logging(settings.log_format).context("THAWBOX_LOG")?;
+    // Every sandbox, and every connection to one, takes several files.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    let runtime = tokio::runtime::Runtime::new()?;
+    let ended = runtime.block_on(serve(settings));
+    // An upload to a bucket that is away must not hold up the exit.
+    runtime.shutdown_background();
+    ended
+}
+
+async fn serve(settings: Settings) -> Result<ExitCode> {
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
+    let stop = async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    tokio::pin!(stop);
+
+    let (_lock, home) = hold_data_dir(&settings.data_dir)?;
+    let listener = bind(settings.listen).await?;
+    let metrics = match settings.metrics_listen {
+        Some(address) => Some(bind(address).await?),
+        None => None,
+    };
+    let url = reachable_url(listener.local_addr()?);
+    let identity = Identity {
+        home,
+        url: settings
+            .advertise_url
+            .clone()
+            .unwrap_or_else(|| url.clone()),
+    };
+    let fleet = tokio::select! {
+        fleet = assemble(&settings, identity) => Arc::new(fleet?),
+        () = &mut stop => return Ok(ExitCode::SUCCESS),
+    };
+
+    tokio::spawn(fleet.clone().watch_disk());
+    let closing = CancellationToken::new();
+    let server = tokio::spawn(api::serve(
+        listener,
+        api::router(fleet.clone()),
+        closing.clone(),
+    ));
+    if let Some(listener) = metrics {
+        tracing::info!(address = %listener.local_addr()?, "serving metrics");
+        tokio::spawn(api::serve(listener, api::metrics_router(), closing.clone()));
+    }
+    tracing::info!(node = settings.node_name, url, "listening");
+    // Whoever started the node may not be reading.
+    let _ = writeln!(std::io::stdout(), "listening on {url}");
+
+    let base = BaseSource {
+        dir: settings.base_image_dir,
+        mirror: settings.debian_mirror,
+    };
+    let failure = tokio::select! {
+        failure = fleet.run(&base) => Some(failure),
+        () = stop => None,
+    };
+    tracing::info!("shutting down");
+    let unsaved = fleet.leave(settings.shutdown_timeout).await;
+    closing.cancel();
+    let _ = tokio::time::timeout(LAST_REPLIES, server).await;
+
+    if let Some(failure) = failure {
+        bail!(failure);
+    }
+    let unsaved: Vec<_> = unsaved?.into_iter().map(String::from).collect();
+    ensure!(
+        unsaved.is_empty(),
+        "could not save {} within --shutdown-timeout",
+        unsaved.join(", ")
+    );
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn assemble(settings: &Settings, identity: Identity) -> Result<Fleet> {
+    let in_data_dir = |name| settings.data_dir.join(name);
+    // First of all, so that a start that goes no further still clears what a killed node left.
+    let vms_dir = in_data_dir("vms");
+    Host::clear_vms(&vms_dir).context("cannot end the VMs of this node's last run")?;
+    let space = Space::new(in_data_dir("volumes"), settings.min_free_space)
+        .context("cannot make the volumes' folder")?;
+    let volumes = Volumes::mount(&in_data_dir("mnt"), Arc::new(space))
+        .context("cannot mount the volumes, which need FUSE: `thawbox doctor` checks for it")?;
+
+    let hypervisor = vmm::select(settings.vmm).await?;
+    if hypervisor.emulated() {
+        ensure!(
+            settings.listen.ip().is_loopback() || settings.allow_emulation,
+            "this host has no usable KVM, and emulation is not a security boundary: listen on loopback, or pass --allow-emulation"
+        );
+        tracing::warn!("guests are emulated, which is slow and not a security boundary");
+    }
+    let agent = agent_archive()?;
+    let catalog = Catalog::open(&settings.catalog)
+        .await
+        .map_err(|error| anyhow::anyhow!("{}: {error}", settings.catalog.display()))?;
+    let cache = CacheConfig {
+        dir: in_data_dir("cache"),
+        max_bytes: settings.cache_size,
+    };
+    let bucket = Bucket::connect(&settings.bucket)?;
+    let (store, master, platform_key) =
+        fleet::found(&catalog, bucket, &settings.master_key_file, cache).await?;
+
+    let host = Host {
+        node: settings.node_name.clone(),
+        catalog,
+        store,
+        volumes,
+        hypervisor,
+        vms_dir,
+        platform_key,
+    };
+    let fleet = Fleet::new(host, identity, &master, agent)?;
+    let admin_key = std::env::var_os("THAWBOX_ADMIN_KEY").filter(|key| !key.is_empty());
+    fleet
+        .ensure_admin_key(
+            admin_key.map(|key| key.to_string_lossy().into()),
+            &in_data_dir("admin.key"),
+        )
+        .await?;
+    fleet.join().await?;
+    Ok(fleet)
+}
+
+/// Locks the data directory for as long as the file is open, and returns the id that it was given when first used.
+fn hold_data_dir(dir: &Path) -> Result<(File, String)> {
+    let holding = || -> std::io::Result<_> {
+        DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        let mut file = File::options()
+            .read(true)
+            .append(true)
+            .create(true)
+            .open(dir.join("node.id"))?;
+        if file.try_lock().is_err() {
+            return Err(std::io::Error::other("another node is using it"));
+        }
+        let mut home = String::new();
+        if file.read_to_string(&mut home)? == 0 {
+            home = uuid::Uuid::now_v7().to_string();
+            file.write_all(home.as_bytes())?;
+        }
+        Ok((file, home))
+    };
+    holding().with_context(|| format!("cannot use the data directory {}", dir.display()))
+}
+
+async fn bind(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address)
+        .await
+        .with_context(|| format!("cannot listen on {address}"))
+}
+
+/// Nodes that share a SQLite catalog share a machine, so loopback reaches one that listens everywhere.
+fn reachable_url(mut address: SocketAddr) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() {
+            Ipv4Addr::LOCALHOST.into()
+        } else {
+            Ipv6Addr::LOCALHOST.into()
+        });
+    }
+    format!("http://{address}")
+}

@@ -1,1 +1,134 @@
-//! `fleet`.
+//! The fleet as one node sees it: every sandbox, wherever it runs.
+//!
+//! Lifecycle calls go through the catalog's queues, and commands and files through
+//! a tunnel to the owner, so any node can answer for any sandbox.
+
+mod access;
+mod founding;
+mod guests;
+mod lifecycle;
+mod membership;
+mod peers;
+mod snapshots;
+mod tokens;
+mod upkeep;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+
+pub use founding::found;
+pub use guests::{Attachment, Ticket};
+pub use lifecycle::{Call, NewSandbox, Origin};
+pub use membership::Identity;
+pub use peers::{AGENT_PROTOCOL, AGENT_ROUTE, CALL_ROUTE};
+pub use upkeep::BaseSource;
+
+use crate::catalog::{Catalog, SandboxSpec};
+use crate::failure::Failure;
+use crate::guest::initramfs::AgentArchive;
+use crate::ids::OperationId;
+use crate::keys::MasterKey;
+use crate::sandbox::{Host, Sandboxes, Surroundings};
+use crate::store::RootId;
+use crate::template::Templates;
+use crate::volume::Claim;
+use peers::Peers;
+use tokens::Tokens;
+
+pub struct Fleet {
+    host: Arc<Host>,
+    identity: Identity,
+    sandboxes: Arc<Sandboxes>,
+    templates: Arc<Templates>,
+    peers: Arc<Peers>,
+    tokens: Tokens,
+    /// What the node is still doing before it can create a sandbox.
+    preparing: Mutex<Option<String>>,
+}
+
+impl Fleet {
+    pub fn new(
+        host: Host,
+        identity: Identity,
+        master: &MasterKey,
+        agent: AgentArchive,
+    ) -> reqwest::Result<Self> {
+        let host = Arc::new(host);
+        let templates = Arc::new(Templates::new(host.clone(), agent));
+        let peers = Arc::new(Peers::new(host.clone(), master)?);
+        let wiring = Wiring {
+            catalog: host.catalog.clone(),
+            templates: templates.clone(),
+            peers: peers.clone(),
+        };
+        Ok(Self {
+            sandboxes: Sandboxes::new(host.clone(), Box::new(wiring)),
+            host,
+            identity,
+            templates,
+            peers,
+            tokens: Tokens::new(master, "thawbox 2026-12 attach tokens"),
+            preparing: Mutex::new(Some("starting".into())),
+        })
+    }
+
+    pub fn node(&self) -> &str {
+        &self.host.node
+    }
+
+    pub fn emulated(&self) -> bool {
+        self.host.hypervisor.emulated()
+    }
+
+    /// Why this node cannot create a sandbox now.
+    pub fn unready(&self) -> Option<String> {
+        let preparing = self.preparing.lock().clone();
+        preparing.or_else(|| self.admit().err().map(|failure| failure.message))
+    }
+
+    /// Whether this node takes one more sandbox.
+    fn admit(&self) -> Result<(), Failure> {
+        if self.sandboxes.is_draining() {
+            return Err(crate::failure::Code::ServiceUnavailable
+                .because(format!("node {} is shutting down", self.node())));
+        }
+        Ok(self.host.make_room(Claim::Growth)?)
+    }
+
+    fn catalog(&self) -> &Catalog {
+        &self.host.catalog
+    }
+}
+
+struct Wiring {
+    catalog: Catalog,
+    templates: Arc<Templates>,
+    peers: Arc<Peers>,
+}
+
+#[async_trait]
+impl Surroundings for Wiring {
+    async fn booted_template(
+        &self,
+        spec: &SandboxSpec,
+        operation: OperationId,
+    ) -> Result<RootId, Failure> {
+        let release = self.catalog.release(&spec.template_digest).await?;
+        let release =
+            release.ok_or_else(|| Failure::not_found("template", &spec.template_digest))?;
+        let report = async {
+            // The create matters more than word of it.
+            let _ = self
+                .catalog
+                .report_progress(operation, "booting the template for this shape")
+                .await;
+        };
+        self.templates.booted(&release, spec.shape, report).await
+    }
+
+    fn call_on(&self, node: &str) {
+        self.peers.call_on(node);
+    }
+}

@@ -1,4 +1,8 @@
-//! The guest agent, as the node sees it.
+//! The guest agent as the node sees it: its protocol, a client, and its place in the initramfs.
 
+mod client;
+mod codec;
 pub mod initramfs;
 pub mod protocol;
+
+pub use client::{Agent, AgentError, Event, Link, Stream};

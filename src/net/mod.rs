@@ -28,6 +28,9 @@ const GATEWAY_MAC: [u8; 6] = [0x02, 0, 192, 0, 0, 1];
 /// This is the most that Linux allows, 24 days; its default is 15 minutes.
 const UNACKNOWLEDGED_MS: u32 = i32::MAX.unsigned_abs();
 
+/// What lies here unread when a guest leaves must still be in its journal, which keeps a few MiB.
+const RECEIVE_BUFFER_BYTES: u32 = 256 << 10;
+
 #[derive(Debug, thiserror::Error)]
 pub enum NetError {
     #[error("cannot create a network namespace, which takes root: {0}")]
@@ -75,6 +78,7 @@ impl Namespace {
         let connecting = async {
             let socket = self.inside(TcpSocket::new_v4).await?;
             socket.set_nodelay(true)?;
+            socket.set_recv_buffer_size(RECEIVE_BUFFER_BYTES)?;
             setsockopt(&socket, sockopt::TcpUserTimeout, &UNACKNOWLEDGED_MS)?;
             socket.connect((GUEST_ADDRESS, port).into()).await
         };

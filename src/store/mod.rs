@@ -27,7 +27,7 @@ mod write;
 
 use std::sync::Arc;
 
-pub use bucket::{Bucket, BucketConfig, BucketProblem, check_bucket};
+pub use bucket::{Bucket, BucketConfig, check_bucket};
 pub use cache::CacheConfig;
 pub use error::StoreError;
 pub use format::root::{Image, RootMeta};
@@ -121,6 +121,7 @@ impl Store {
     }
 
     /// The disk space that the cache takes.
+    #[cfg(test)]
     pub fn cache_bytes(&self) -> u64 {
         self.cache.bytes()
     }

@@ -1,1 +1,140 @@
-//! `volume`.
+//! Images as files: one FUSE mount serves each snapshot's memory and each sandbox's disk.
+//!
+//! A guest cannot survive a failed read, so a request waits out a bucket that is
+//! away or a disk that is full. Only damaged data fails it.
+
+mod disk;
+mod fuse;
+mod page_file;
+mod page_set;
+mod served;
+mod space;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use nix::mount::{MntFlags, umount2};
+use parking_lot::Mutex;
+
+pub use disk::{Disk, Frozen};
+pub use page_file::PageFile;
+pub use space::{Claim, NoRoom, Space};
+
+use crate::store::{Image, PageIndex, RootId, Snapshot, StoreError};
+use served::{Content, Files, Served};
+
+/// How many memory files stay open after their last VM, so that the next
+/// restore of a template finds its pages in the kernel's cache.
+const RECENT_MEMORY_FILES: usize = 8;
+
+pub struct Volumes {
+    mount_point: PathBuf,
+    space: Arc<Space>,
+    files: Arc<Files>,
+    memory: Mutex<MemoryFiles>,
+    _session: fuser::BackgroundSession,
+}
+
+#[derive(Default)]
+struct MemoryFiles {
+    open: HashMap<RootId, Weak<Volume>>,
+    recent: VecDeque<Arc<Volume>>,
+}
+
+impl Volumes {
+    /// Mounts at `mount_point`, in place of any mount that a killed node left there.
+    pub fn mount(mount_point: &Path, space: Arc<Space>) -> io::Result<Self> {
+        detach(mount_point);
+        std::fs::create_dir_all(mount_point)?;
+        let files = Arc::new(Files::default());
+        Ok(Self {
+            _session: fuse::mount(mount_point, files.clone())?,
+            mount_point: mount_point.into(),
+            space,
+            files,
+            memory: Mutex::default(),
+        })
+    }
+
+    /// Takes the mount away, even while a dying VM still has a file open.
+    pub fn unmount(&self) {
+        detach(&self.mount_point);
+    }
+
+    pub fn space(&self) -> &Arc<Space> {
+        &self.space
+    }
+
+    /// The memory of `snapshot`. All its VMs get the same file, and so share its clean pages.
+    pub fn memory(&self, snapshot: &Arc<Snapshot>) -> Arc<Volume> {
+        let mut memory = self.memory.lock();
+        if let Some(volume) = memory.open.get(&snapshot.root()).and_then(Weak::upgrade) {
+            return volume;
+        }
+        let volume = Arc::new(self.serve(Content::Memory(snapshot.clone())));
+        memory.recent.push_front(volume.clone());
+        memory.recent.truncate(RECENT_MEMORY_FILES);
+        memory.open.retain(|_, other| other.strong_count() > 0);
+        memory.open.insert(snapshot.root(), Arc::downgrade(&volume));
+        volume
+    }
+
+    pub fn disk(&self, disk: Arc<Disk>) -> Volume {
+        self.serve(Content::Disk(disk))
+    }
+
+    fn serve(&self, content: Content) -> Volume {
+        let served = Arc::new(Served::new(content));
+        let inode = self.files.add(served.clone());
+        Volume {
+            path: self.mount_point.join(inode.to_string()),
+            inode,
+            served,
+            files: self.files.clone(),
+        }
+    }
+}
+
+fn detach(mount_point: &Path) {
+    while umount2(mount_point, MntFlags::MNT_DETACH).is_ok() {}
+}
+
+/// A file in the mount, which is there for as long as this value.
+pub struct Volume {
+    path: PathBuf,
+    inode: u64,
+    served: Arc<Served>,
+    files: Arc<Files>,
+}
+
+impl Volume {
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The pages that were read first, in order: what a resume needs.
+    pub fn first_reads(&self) -> Vec<(Image, PageIndex)> {
+        self.served.first_reads()
+    }
+
+    /// Why a read last failed, or why one is waiting.
+    pub fn trouble(&self) -> Option<Arc<StoreError>> {
+        self.served.trouble()
+    }
+
+    /// Fails the requests that wait, which would keep a killed hypervisor from ending.
+    pub fn close(&self) {
+        self.served.close();
+    }
+}
+
+impl Drop for Volume {
+    fn drop(&mut self) {
+        self.close();
+        self.files.remove(self.inode);
+    }
+}

@@ -13,7 +13,7 @@ use std::sync::{Arc, mpsc};
 use bytes::Bytes;
 use tokio::runtime::{Handle, Runtime};
 
-pub use check::{BucketProblem, check_bucket};
+pub use check::check_bucket;
 pub use config::BucketConfig;
 
 use super::format::object::Object;

@@ -1,0 +1,104 @@
+//! The native API. Each handler's annotation is both its route and its OpenAPI entry.
+
+mod commands;
+mod events;
+mod files;
+mod limits;
+mod operations;
+mod paging;
+mod processes;
+mod sandboxes;
+mod snapshots;
+mod socket;
+
+use std::sync::Arc;
+
+use axum::Router;
+use serde::Deserialize;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa::openapi::{ContentBuilder, Ref, ResponseBuilder};
+use utoipa_axum::routes;
+
+use super::error::ErrorReply;
+use super::routable;
+use crate::fleet::Fleet;
+
+/// The body of a call that takes none.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Nothing {}
+
+#[derive(utoipa::OpenApi)]
+#[openapi(info(title = "Thawbox"), components(schemas(ErrorReply)), security(("bearer" = [])))]
+struct Document;
+
+pub fn routes() -> (Router<Arc<Fleet>>, utoipa::openapi::OpenApi) {
+    let all = [
+        routes!(sandboxes::create, sandboxes::list),
+        routes!(sandboxes::get, operations::delete),
+        routes!(operations::pause),
+        routes!(operations::suspend),
+        routes!(operations::wake),
+        routes!(operations::checkpoint),
+        routes!(operations::fork),
+        routes!(operations::get),
+        routes!(commands::exec),
+        routes!(commands::start),
+        routes!(commands::attach),
+        routes!(events::events),
+        routes!(socket::connect),
+        routes!(processes::list),
+        routes!(processes::get),
+        routes!(processes::kill),
+        routes!(processes::signal),
+        routes!(files::read, files::write, files::remove),
+        routes!(files::stat),
+        routes!(files::list),
+        routes!(files::mkdir),
+        routes!(files::rename),
+        routes!(files::symlink),
+        routes!(snapshots::list),
+        routes!(snapshots::list_of_sandbox),
+        routes!(snapshots::get, snapshots::delete),
+        routes!(snapshots::memory),
+        routes!(snapshots::disk),
+    ];
+    let error = ContentBuilder::new()
+        .schema(Some(Ref::from_schema_name("Error")))
+        .build();
+    let error = ResponseBuilder::new()
+        .description("An error.")
+        .content("application/json", error)
+        .build();
+    // A verb's segment starts with a colon, which was once axum's syntax for a parameter.
+    let mut router = Router::new().without_v07_checks();
+    let mut document = <Document as utoipa::OpenApi>::openapi();
+    let components = document.components.get_or_insert_default();
+    components.add_security_scheme(
+        "bearer",
+        SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)),
+    );
+    for (schemas, paths, handlers) in all {
+        components.schemas.extend(schemas);
+        for (path, mut item) in paths.paths {
+            router = router.route(&routable(&path), handlers.clone());
+            for operation in [
+                &mut item.get,
+                &mut item.post,
+                &mut item.put,
+                &mut item.delete,
+            ]
+            .into_iter()
+            .flatten()
+            {
+                operation
+                    .responses
+                    .responses
+                    .entry("default".into())
+                    .or_insert(error.clone().into());
+            }
+            document.paths.paths.insert(path, item);
+        }
+    }
+    (router, document)
+}

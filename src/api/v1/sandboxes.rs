@@ -1,0 +1,198 @@
+//! Creating sandboxes and looking at them.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::limits;
+use super::operations::{Accepted, LifecycleHeaders, accept};
+use super::paging::{List, Paging};
+use crate::api::extract::{Patience, Posted, Query};
+use crate::api::{Node, Result};
+use crate::catalog::{self, Caller, Metadata, Shape, State};
+use crate::failure::Failure;
+use crate::fleet::{NewSandbox, Origin};
+use crate::ids::{SandboxId, SnapshotId};
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CreateSandbox {
+    /// `name`, `name:tag` or `name@sha256:DIGEST`. Give this or `snapshot`.
+    template: Option<String>,
+    snapshot: Option<SnapshotId>,
+    name: Option<String>,
+    env: Option<BTreeMap<String, String>>,
+    #[schema(value_type = Option<Object>)]
+    metadata: Option<Metadata>,
+    resources: Option<WantedResources>,
+    /// `fc` or `firecracker`: the node's microVM, whichever driver it has.
+    runtime: Option<String>,
+    node: Option<String>,
+    #[schema(ignore)]
+    network_policy: Option<Value>,
+    #[schema(ignore)]
+    auto_lifecycle: Option<Value>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct WantedResources {
+    vcpu: Option<i64>,
+    memory_mib: Option<i64>,
+    disk_mib: Option<i64>,
+}
+
+impl CreateSandbox {
+    fn check(self) -> Result<NewSandbox> {
+        let origin = match (self.template, self.snapshot) {
+            (Some(template), None) => Origin::Template(
+                template
+                    .parse()
+                    .map_err(|problem| Failure::invalid("template", problem))?,
+            ),
+            (None, Some(snapshot)) => Origin::Snapshot(snapshot),
+            (Some(_), Some(_)) => {
+                return Err(
+                    Failure::invalid("snapshot", "give a template or a snapshot, not both").into(),
+                );
+            }
+            (None, None) => {
+                let missing = Failure::invalid(
+                    "template",
+                    "missing field; give a template, such as `base`, or a snapshot",
+                );
+                return Err(crate::api::ApiError::with_status(
+                    axum::http::StatusCode::UNPROCESSABLE_ENTITY,
+                    missing,
+                ));
+            }
+        };
+        if !matches!(self.runtime.as_deref(), None | Some("fc" | "firecracker")) {
+            return Err(Failure::invalid("runtime", "expected `fc` or `firecracker`").into());
+        }
+        limits::unsupported("network_policy", self.network_policy.as_ref())?;
+        limits::unsupported("auto_lifecycle", self.auto_lifecycle.as_ref())?;
+        let (env, metadata) = (
+            self.env.unwrap_or_default(),
+            self.metadata.unwrap_or_default(),
+        );
+        limits::env(&env)?;
+        limits::metadata(&metadata)?;
+        let resources = self.resources.unwrap_or_default();
+        let size = |field, value: Option<i64>, range| {
+            value
+                .map(|value| limits::number(field, value, range))
+                .transpose()
+        };
+        Ok(NewSandbox {
+            origin,
+            name: limits::name("name", self.name)?,
+            env,
+            metadata,
+            vcpu: size("resources.vcpu", resources.vcpu, 1..=32)?,
+            memory_mib: size("resources.memory_mib", resources.memory_mib, 256..=65536)?,
+            disk_mib: size("resources.disk_mib", resources.disk_mib, 1..=131_072)?,
+            node: limits::name("node", self.node)?,
+        })
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Sandbox {
+    id: SandboxId,
+    name: String,
+    state: State,
+    /// Where it runs.
+    node: Option<String>,
+    /// Whether it last ran without hardware isolation.
+    emulated: bool,
+    /// The snapshot that it would wake from.
+    snapshot_id: Option<SnapshotId>,
+    /// `runtime_failure` once it has failed.
+    failure_code: Option<&'static str>,
+    conditions: Vec<Condition>,
+    template: String,
+    template_digest: String,
+    resources: Shape,
+    #[schema(value_type = Object)]
+    metadata: Metadata,
+    created_at: Timestamp,
+    updated_at: Timestamp,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Condition {
+    condition_type: &'static str,
+    /// `true` or `false`, as text.
+    status: String,
+    reason: String,
+    message: String,
+}
+
+impl From<catalog::Sandbox> for Sandbox {
+    fn from(sandbox: catalog::Sandbox) -> Self {
+        let catalog::Sandbox { spec, state, .. } = sandbox;
+        let (reason, message) = match sandbox.setback {
+            Some(setback) => (setback.reason.to_string(), setback.message),
+            None => (state.to_string(), format!("the sandbox is {state}")),
+        };
+        let status = (state == State::Running).to_string();
+        Self {
+            id: sandbox.id,
+            name: spec.name,
+            state,
+            node: sandbox.owner,
+            emulated: sandbox.emulated,
+            snapshot_id: sandbox.head,
+            failure_code: (state == State::Failed).then_some("runtime_failure"),
+            conditions: vec![Condition {
+                condition_type: "ready",
+                status,
+                reason,
+                message,
+            }],
+            template: spec.template,
+            template_digest: spec.template_digest,
+            resources: spec.shape,
+            metadata: spec.metadata,
+            created_at: sandbox.created_at,
+            updated_at: sandbox.updated_at,
+        }
+    }
+}
+
+/// Create a sandbox
+#[utoipa::path(post, path = "/v1/sandboxes", operation_id = "create_sandbox", params(LifecycleHeaders),
+    request_body = CreateSandbox, responses((status = 202, body = Accepted)))]
+pub async fn create(
+    fleet: Node,
+    patience: Patience,
+    Posted(call, body): Posted<CreateSandbox>,
+) -> Result<Accepted> {
+    let operation = fleet.create(&call, body.check()?).await?;
+    accept(&fleet, &call, operation, patience).await
+}
+
+/// List sandboxes, newest first
+#[utoipa::path(get, path = "/v1/sandboxes", operation_id = "list_sandboxes", params(Paging),
+    responses((status = 200, body = List<Sandbox>)))]
+pub async fn list(
+    fleet: Node,
+    caller: Caller,
+    Query(paging): Query<Paging>,
+) -> Result<Json<List<Sandbox>>> {
+    let pager = paging.of("sandboxes")?;
+    let found = fleet.list_sandboxes(caller.tenant, pager.window()).await?;
+    Ok(Json(pager.page(found, false, |sandbox| sandbox.id.into())))
+}
+
+/// Get a sandbox
+#[utoipa::path(get, path = "/v1/sandboxes/{id}", operation_id = "get_sandbox", params(("id" = SandboxId, Path)),
+    responses((status = 200, body = Sandbox)))]
+pub async fn get(fleet: Node, caller: Caller, id: SandboxId) -> Result<Json<Sandbox>> {
+    Ok(Json(fleet.sandbox(caller.tenant, id).await?.into()))
+}

@@ -1,0 +1,348 @@
+//! A session as a WebSocket: its events one way, and input and controls the other.
+//!
+//! Reading, writing, input and controls each go at their own pace, so a process
+//! that does not read its input can still be heard, resized and signalled.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::ws::rejection::WebSocketUpgradeRejection;
+use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
+use axum::http::HeaderMap;
+use axum::response::Response;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use futures::stream::{SplitSink, SplitStream};
+use futures::{SinkExt, Stream, StreamExt};
+use serde::Deserialize;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::time::timeout;
+
+use super::events::{
+    KEEP_ALIVE, SessionEvent, StreamError, attach_token, follow, last_event_id, offered_protocol,
+    refuse,
+};
+use super::limits;
+use super::processes::signal_request;
+use crate::api::extract::{LARGEST_JSON, SessionId};
+use crate::api::{Node, Result};
+use crate::catalog::Session;
+use crate::failure::{Code, Failure};
+use crate::fleet::{Attachment, Fleet};
+use crate::guest::Agent;
+use crate::guest::protocol::{PtySize, Request};
+use crate::ids::ProcessId;
+
+/// The bytes of frames that may be waiting for their answers.
+const BUDGET: u32 = 4 << 20;
+const LEAST_COST: u32 = 256;
+const FIRST_FRAME_DEADLINE: Duration = Duration::from_secs(10);
+/// How long the process's exit waits for the answers to frames that came before it.
+const LAST_ANSWERS: Duration = Duration::from_secs(2);
+/// Closing with frames unread would reset the connection, and the client could lose its last output.
+const GOODBYE: Duration = Duration::from_secs(30);
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
+enum Frame {
+    Attach {
+        token: String,
+        after: Option<u64>,
+    },
+    Input {
+        #[serde(default)]
+        seq: u64,
+        data_base64: String,
+    },
+    CloseStdin {
+        #[serde(default)]
+        seq: u64,
+    },
+    Signal {
+        #[serde(default)]
+        seq: u64,
+        signal: i64,
+    },
+    Heartbeat {
+        #[serde(default)]
+        seq: u64,
+    },
+    Resize {
+        cols: i64,
+        rows: i64,
+    },
+    Close,
+}
+
+/// Holds its share of the budget until its answer is sent.
+type Paid<T> = (T, OwnedSemaphorePermit);
+type Queue<T> = mpsc::UnboundedSender<Paid<T>>;
+
+/// Attach to a session over a WebSocket
+#[utoipa::path(get, path = "/v1/sessions/{id}/attach", operation_id = "attach_session",
+    params(("id" = ProcessId, Path), ("Last-Event-ID" = Option<u64>, Header)),
+    responses((status = 101, description = "The session's events, as text frames."), (status = "default", body = StreamError)))]
+pub async fn connect(
+    fleet: Node,
+    id: Result<SessionId>,
+    headers: HeaderMap,
+    upgrade: std::result::Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
+) -> Response {
+    let opening = async {
+        let upgrade = upgrade.map_err(|rejection| Failure::invalid("Upgrade", rejection))?;
+        let (SessionId(id), after, fleet) = (id?, last_event_id(&headers)?, fleet.0);
+        let opened = match attach_token(&headers) {
+            Some(token) => Some(fleet.open_session(id, token, after.unwrap_or(0)).await?),
+            None => None,
+        };
+        let upgrade = upgrade
+            .max_message_size(LARGEST_JSON)
+            .max_frame_size(LARGEST_JSON);
+        Ok(upgrade
+            .protocols(offered_protocol(&headers).map(String::from))
+            .on_upgrade(async move |mut socket| {
+                let opened = match opened {
+                    Some(attachment) => Ok((attachment, after.is_some())),
+                    None => open_by_frame(&fleet, id, after, &mut socket).await,
+                };
+                match opened {
+                    Ok((attachment, resumes)) => {
+                        let session = attachment.session.clone();
+                        converse(&fleet, &session, socket, follow(attachment, resumes)).await;
+                    }
+                    Err(error) => {
+                        for event in [error, SessionEvent::Closed { reason: "error" }] {
+                            let _ = socket.send(event.to_json().into()).await;
+                        }
+                        let _ = socket.close().await;
+                        let _ = timeout(GOODBYE, async {
+                            while let Some(Ok(_)) = socket.next().await {}
+                        })
+                        .await;
+                    }
+                }
+            }))
+    };
+    opening.await.unwrap_or_else(refuse)
+}
+
+async fn open_by_frame(
+    fleet: &Fleet,
+    id: ProcessId,
+    after: Option<u64>,
+    socket: &mut WebSocket,
+) -> std::result::Result<(Attachment, bool), SessionEvent> {
+    let first = match timeout(FIRST_FRAME_DEADLINE, socket.recv()).await {
+        Ok(Some(Ok(Message::Text(text)))) => serde_json::from_str(&text).ok(),
+        _ => None,
+    };
+    let Some(Frame::Attach {
+        token,
+        after: in_frame,
+    }) = first
+    else {
+        return Err(SessionEvent::error(
+            "attach_required",
+            Code::Unauthorized.because("the first frame must be `attach`, with the token"),
+        ));
+    };
+    let after = in_frame.or(after);
+    let attachment = fleet
+        .open_session(id, &token, after.unwrap_or(0))
+        .await
+        .map_err(|failure| {
+            let code = match failure.code {
+                Code::Unauthorized | Code::Forbidden => "invalid_token",
+                Code::NotFound => "session_not_found",
+                Code::FailedPrecondition => "session_not_ready",
+                _ => "process_not_started",
+            };
+            SessionEvent::error(code, failure)
+        })?;
+    Ok((attachment, after.is_some()))
+}
+
+async fn converse(
+    fleet: &Fleet,
+    session: &Session,
+    socket: WebSocket,
+    events: impl Stream<Item = SessionEvent>,
+) {
+    let (sink, source) = socket.split();
+    let budget = Arc::new(Semaphore::new(BUDGET as usize));
+    let (answers, unsent) = mpsc::unbounded_channel();
+    let [(inputs, unwritten), (controls, unapplied)] = [(); 2].map(|()| mpsc::unbounded_channel());
+    let writing = async {
+        let _ = write(sink, events, unsent, &budget).await;
+        tokio::time::sleep(GOODBYE).await;
+    };
+    tokio::select! {
+        () = read(source, &budget, &inputs, &controls, &answers) => {}
+        () = writing => {}
+        () = apply(fleet, session, unwritten, &answers) => {}
+        () = apply(fleet, session, unapplied, &answers) => {}
+    }
+}
+
+async fn read(
+    mut source: SplitStream<WebSocket>,
+    budget: &Arc<Semaphore>,
+    inputs: &Queue<Frame>,
+    controls: &Queue<Frame>,
+    answers: &Queue<SessionEvent>,
+) {
+    while let Some(Ok(message)) = source.next().await {
+        let (frame, size) = match message {
+            Message::Text(text) => {
+                let frame = serde_json::from_str(&text).map_err(|error| {
+                    (
+                        "attach_frame_invalid",
+                        format!("{:.500}", error.to_string()),
+                    )
+                });
+                (frame, text.len())
+            }
+            Message::Binary(_) => (
+                Err((
+                    "binary_client_frames_not_supported",
+                    "expected JSON as text".into(),
+                )),
+                0,
+            ),
+            Message::Ping(_) | Message::Pong(_) | Message::Close(_) => continue,
+        };
+        let cost = u32::try_from(size).unwrap_or(BUDGET).max(LEAST_COST);
+        let Ok(paid) = budget.clone().acquire_many_owned(cost).await else {
+            return;
+        };
+        // A queue is closed only once the conversation is ending.
+        match frame {
+            Ok(frame @ (Frame::Input { .. } | Frame::CloseStdin { .. })) => {
+                drop(inputs.send((frame, paid)))
+            }
+            Ok(frame) => drop(controls.send((frame, paid))),
+            Err((code, problem)) => drop(answers.send((
+                SessionEvent::error(code, Failure::invalid("frame", problem)),
+                paid,
+            ))),
+        }
+    }
+}
+
+async fn write(
+    mut sink: SplitSink<WebSocket, Message>,
+    events: impl Stream<Item = SessionEvent>,
+    mut answers: mpsc::UnboundedReceiver<Paid<SessionEvent>>,
+    budget: &Semaphore,
+) -> std::result::Result<(), axum::Error> {
+    tokio::pin!(events);
+    loop {
+        let event = tokio::select! {
+            biased;
+            Some((answer, _paid)) = answers.recv() => answer,
+            Some(event) = events.next() => event,
+            () = tokio::time::sleep(KEEP_ALIVE) => {
+                sink.send(Message::Ping(Default::default())).await?;
+                continue;
+            }
+        };
+        if matches!(event, SessionEvent::ProcessExited { .. }) {
+            let deadline = tokio::time::Instant::now() + LAST_ANSWERS;
+            loop {
+                tokio::select! {
+                    biased;
+                    Some((answer, _paid)) = answers.recv() => sink.send(answer.to_json().into()).await?,
+                    _ = tokio::time::timeout_at(deadline, budget.acquire_many(BUDGET)) => break,
+                }
+            }
+        }
+        sink.send(event.to_json().into()).await?;
+        if matches!(event, SessionEvent::Closed { .. }) {
+            return sink.close().await;
+        }
+    }
+}
+
+/// Carries out frames in order, over a connection that is made when first needed.
+async fn apply(
+    fleet: &Fleet,
+    session: &Session,
+    mut frames: mpsc::UnboundedReceiver<Paid<Frame>>,
+    answers: &Queue<SessionEvent>,
+) {
+    let mut guest = Guest {
+        fleet,
+        session,
+        agent: None,
+    };
+    while let Some((frame, paid)) = frames.recv().await {
+        let refusal = match frame {
+            Frame::Attach { .. } => "already_attached",
+            Frame::Input { .. } | Frame::CloseStdin { .. } => "input_not_supported",
+            Frame::Resize { .. } => "invalid_resize",
+            _ => "backend_stream_error",
+        };
+        if let Some(answer) = guest
+            .apply(frame)
+            .await
+            .unwrap_or_else(|failure| Some(SessionEvent::error(refusal, failure)))
+        {
+            let _ = answers.send((answer, paid));
+        }
+    }
+}
+
+struct Guest<'a> {
+    fleet: &'a Fleet,
+    session: &'a Session,
+    agent: Option<Agent>,
+}
+
+impl Guest<'_> {
+    async fn agent(&mut self) -> std::result::Result<&mut Agent, Failure> {
+        let agent = match self.agent.take() {
+            Some(agent) => agent,
+            None => {
+                self.fleet
+                    .agent(self.session.tenant, self.session.sandbox)
+                    .await?
+            }
+        };
+        Ok(self.agent.insert(agent))
+    }
+
+    async fn apply(&mut self, frame: Frame) -> std::result::Result<Option<SessionEvent>, Failure> {
+        let process_id = self.session.process.to_string();
+        let (request, seq) = match frame {
+            Frame::Attach { .. } => {
+                return Err(Code::Conflict.because("the session is already attached"));
+            }
+            Frame::Close => {
+                return Ok(Some(SessionEvent::Closed {
+                    reason: "client_closed",
+                }));
+            }
+            Frame::Heartbeat { seq } => return Ok(Some(SessionEvent::ControlAccepted { seq })),
+            Frame::Input { seq, data_base64 } => {
+                let data = BASE64_STANDARD
+                    .decode(data_base64)
+                    .map_err(|error| Failure::invalid("data_base64", error))?;
+                self.agent().await?.input(&process_id, &data).await?;
+                return Ok(Some(SessionEvent::InputAccepted { seq }));
+            }
+            Frame::CloseStdin { seq } => (Request::CloseStdin { process_id }, Some(seq)),
+            Frame::Signal { seq, signal } => {
+                (signal_request(self.session.process, signal)?, Some(seq))
+            }
+            Frame::Resize { cols, rows } => {
+                let size = PtySize {
+                    cols: limits::number("cols", cols, 1..=65535)?,
+                    rows: limits::number("rows", rows, 1..=65535)?,
+                };
+                (Request::Resize { process_id, size }, None)
+            }
+        };
+        self.agent().await?.perform(&request).await?;
+        Ok(seq.map(|seq| SessionEvent::ControlAccepted { seq }))
+    }
+}

@@ -1,0 +1,96 @@
+//! Nodes, their leases, and what becomes of the sandboxes that a node has lost.
+
+use jiff::{SignedDuration, Timestamp};
+use sqlx::query;
+
+use super::operations::abandon;
+use super::rows::{Row, now};
+use super::sandboxes::{Ownership, Setback, SetbackReason, release};
+use super::{Catalog, Result};
+use crate::ids::SandboxId;
+
+pub struct Node {
+    pub url: String,
+    pub alive: bool,
+}
+
+impl Catalog {
+    /// Takes or renews the lease on `name`, unless a node with another `home` holds it.
+    pub async fn lease(
+        &self,
+        name: &str,
+        home: &str,
+        url: &str,
+        period: SignedDuration,
+    ) -> Result<bool> {
+        let taken = query(
+            "INSERT INTO nodes VALUES ($1, $2, $3, $4)
+             ON CONFLICT (name) DO UPDATE SET home = $2, url = $3, lease_expires_at = $4
+             WHERE nodes.home = $2 OR nodes.lease_expires_at <= $5",
+        )
+        .bind(name)
+        .bind(home)
+        .bind(url)
+        .bind((Timestamp::now() + period).as_microsecond())
+        .bind(now())
+        .execute(&self.pool)
+        .await?;
+        Ok(taken.rows_affected() == 1)
+    }
+
+    pub async fn node(&self, name: &str) -> Result<Option<Node>> {
+        let row = query("SELECT * FROM nodes WHERE name = $1")
+            .bind(name)
+            .fetch_optional(&self.pool)
+            .await?;
+        row.map(|row| {
+            Ok(Node {
+                url: row.text("url")?,
+                alive: row.time("lease_expires_at")? > Timestamp::now(),
+            })
+        })
+        .transpose()
+    }
+
+    pub async fn owned_by(&self, node: &str) -> Result<Vec<SandboxId>> {
+        let rows = query("SELECT id FROM sandboxes WHERE owner = $1")
+            .bind(node)
+            .fetch_all(&self.pool)
+            .await?;
+        rows.iter().map(|row| row.text("id")).collect()
+    }
+
+    /// Records that `node` no longer runs its sandboxes, or `only` that one, and returns them.
+    /// Each goes back to its newest snapshot, and the operations that `node` had begun fail.
+    pub async fn write_off(
+        &self,
+        node: &str,
+        only: Option<SandboxId>,
+        why: &str,
+    ) -> Result<Vec<SandboxId>> {
+        let mut tx = self.begin().await?;
+        abandon(&mut tx, node, only, why).await?;
+        let rows = query(
+            "SELECT id, generation FROM sandboxes WHERE owner = $1 AND ($2 IS NULL OR id = $2)",
+        )
+        .bind(node)
+        .bind(only.map(String::from))
+        .fetch_all(&mut *tx)
+        .await?;
+        let setback = Setback {
+            reason: SetbackReason::RuntimeLost,
+            message: why.into(),
+        };
+        let mut lost = Vec::new();
+        for row in rows {
+            let ownership = Ownership {
+                sandbox: row.text("id")?,
+                generation: row.number("generation")?,
+            };
+            release(&mut tx, ownership, Some(&setback)).await?;
+            lost.push(ownership.sandbox);
+        }
+        tx.commit().await?;
+        Ok(lost)
+    }
+}

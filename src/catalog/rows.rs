@@ -1,0 +1,107 @@
+//! Between SQL's few types and ours.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use jiff::Timestamp;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sqlx::Row as _;
+use sqlx::sqlite::SqliteRow;
+
+use super::{CatalogError, Result};
+
+pub trait Text: FromStr<Err: Display> {}
+impl<T: FromStr<Err: Display>> Text for T {}
+
+/// An enum that is stored, and shown, as one word.
+macro_rules! words {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal),+ $(,)? }) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
+        $(#[$meta])*
+        pub enum $name {
+            $($(#[$doc])* #[serde(rename = $word)] $variant),+
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str(match self { $(Self::$variant => $word),+ })
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = String;
+
+            fn from_str(text: &str) -> std::result::Result<Self, String> {
+                match text {
+                    $($word => Ok(Self::$variant),)+
+                    _ => Err(format!("unknown word {text:?}")),
+                }
+            }
+        }
+    };
+}
+pub(super) use words;
+
+pub fn now() -> i64 {
+    Timestamp::now().as_microsecond()
+}
+
+pub fn json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("stored types have only text keys")
+}
+
+fn damaged<E: Display>(column: &'static str) -> impl Fn(E) -> CatalogError {
+    move |problem| CatalogError::Damaged {
+        column,
+        problem: problem.to_string(),
+    }
+}
+
+pub fn parse<T: Text>(column: &'static str, text: &str) -> Result<T> {
+    text.parse().map_err(damaged(column))
+}
+
+/// Each getter has a twin for a column that may be null.
+pub trait Row {
+    fn maybe_text<T: Text>(&self, column: &'static str) -> Result<Option<T>>;
+    fn maybe_time(&self, column: &'static str) -> Result<Option<Timestamp>>;
+    fn number<T: TryFrom<i64, Error: Display>>(&self, column: &'static str) -> Result<T>;
+
+    fn text<T: Text>(&self, column: &'static str) -> Result<T> {
+        required(column, self.maybe_text(column)?)
+    }
+
+    fn time(&self, column: &'static str) -> Result<Timestamp> {
+        required(column, self.maybe_time(column)?)
+    }
+
+    /// SQL's null reads as JSON's.
+    fn json<T: DeserializeOwned>(&self, column: &'static str) -> Result<T> {
+        let text: Option<String> = self.maybe_text(column)?;
+        serde_json::from_str(text.as_deref().unwrap_or("null")).map_err(damaged(column))
+    }
+}
+
+fn required<T>(column: &'static str, value: Option<T>) -> Result<T> {
+    value.ok_or("null").map_err(damaged(column))
+}
+
+impl Row for SqliteRow {
+    fn maybe_text<T: Text>(&self, column: &'static str) -> Result<Option<T>> {
+        let text: Option<&str> = self.try_get(column)?;
+        text.map(|text| parse(column, text)).transpose()
+    }
+
+    fn maybe_time(&self, column: &'static str) -> Result<Option<Timestamp>> {
+        let micros: Option<i64> = self.try_get(column)?;
+        micros
+            .map(Timestamp::from_microsecond)
+            .transpose()
+            .map_err(damaged(column))
+    }
+
+    fn number<T: TryFrom<i64, Error: Display>>(&self, column: &'static str) -> Result<T> {
+        T::try_from(self.try_get::<i64, _>(column)?).map_err(damaged(column))
+    }
+}

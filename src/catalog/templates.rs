@@ -1,0 +1,98 @@
+//! Templates' releases, tags and booted snapshots. Where two nodes make the same one, the first stands.
+
+use sqlx::query;
+use sqlx::sqlite::SqliteRow;
+
+use super::rows::{Row, now};
+use super::uploads::{self, Upload};
+use super::{Catalog, Result};
+use crate::store::RootId;
+
+#[derive(Clone, Debug)]
+pub struct Release {
+    pub name: String,
+    /// `sha256:` and 64 hex digits.
+    pub digest: String,
+    pub root: RootId,
+    pub disk_mib: u32,
+}
+
+fn release(row: SqliteRow) -> Result<Release> {
+    Ok(Release {
+        name: row.text("name")?,
+        digest: row.text("digest")?,
+        root: row.text("root")?,
+        disk_mib: row.number("disk_mib")?,
+    })
+}
+
+impl Catalog {
+    pub async fn tagged_release(&self, name: &str, tag: &str) -> Result<Option<Release>> {
+        let row = query("SELECT releases.* FROM tags JOIN releases USING (digest) WHERE tags.name = $1 AND tag = $2")
+            .bind(name)
+            .bind(tag);
+        row.fetch_optional(&self.pool)
+            .await?
+            .map(release)
+            .transpose()
+    }
+
+    /// The release whose digest starts with `digest`, which holds no wildcard.
+    pub async fn release(&self, digest: &str) -> Result<Option<Release>> {
+        let row = query("SELECT * FROM releases WHERE digest LIKE $1").bind(format!("{digest}%"));
+        row.fetch_optional(&self.pool)
+            .await?
+            .map(release)
+            .transpose()
+    }
+
+    /// Adds a release, and gives it `tag` unless another has that.
+    pub async fn add_release(&self, release: &Release, tag: &str, upload: &Upload) -> Result<()> {
+        let mut tx = self.begin().await?;
+        uploads::commit(&mut tx, upload).await?;
+        query("INSERT INTO releases VALUES ($1, $2, $3, $4, $5)")
+            .bind(&release.digest)
+            .bind(&release.name)
+            .bind(release.root.to_string())
+            .bind(i64::from(release.disk_mib))
+            .bind(now())
+            .execute(&mut *tx)
+            .await?;
+        query("INSERT INTO tags VALUES ($1, $2, $3) ON CONFLICT DO NOTHING")
+            .bind(&release.name)
+            .bind(tag)
+            .bind(&release.digest)
+            .execute(&mut *tx)
+            .await?;
+        Ok(tx.commit().await?)
+    }
+
+    pub async fn boot(&self, digest: &str, variant: &str) -> Result<Option<RootId>> {
+        let row = query("SELECT root FROM boots WHERE digest = $1 AND variant = $2")
+            .bind(digest)
+            .bind(variant);
+        row.fetch_optional(&self.pool)
+            .await?
+            .map(|row| row.text("root"))
+            .transpose()
+    }
+
+    pub async fn add_boot(
+        &self,
+        digest: &str,
+        variant: &str,
+        root: RootId,
+        upload: &Upload,
+    ) -> Result<()> {
+        let mut tx = self.begin().await?;
+        uploads::commit(&mut tx, upload).await?;
+        query("INSERT INTO boots VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING")
+            .bind(digest)
+            .bind(variant)
+            .bind(root.to_string())
+            .bind(now())
+            .execute(&mut *tx)
+            .await?;
+        Ok(tx.commit().await?)
+    }
+}

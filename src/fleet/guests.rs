@@ -1,0 +1,223 @@
+//! Reaching into a running sandbox: its agent, and sessions on its processes.
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Call, Fleet};
+use crate::catalog::{Sandbox, Session, SetbackReason, State};
+use crate::failure::{Code, Failure};
+use crate::guest::Agent;
+use crate::guest::protocol::{ProcessSpec, Request};
+use crate::ids::{ProcessId, SandboxId, TenantId};
+
+const TOKEN_LIFE: SignedDuration = SignedDuration::from_mins(5);
+
+/// A session, and the token that opens it.
+pub struct Ticket {
+    pub session: Session,
+    pub token: String,
+    pub expires_at: Timestamp,
+}
+
+/// A process that is being followed.
+pub struct Attachment {
+    pub session: Session,
+    pub sandbox: Sandbox,
+    pub pid: u32,
+    pub agent: Agent,
+}
+
+impl Fleet {
+    pub async fn agent(&self, tenant: TenantId, id: SandboxId) -> Result<Agent, Failure> {
+        self.connect(&self.running(tenant, id).await?).await
+    }
+
+    async fn running(&self, tenant: TenantId, id: SandboxId) -> Result<Sandbox, Failure> {
+        let sandbox = self.sandbox(tenant, id).await?;
+        // Its tenant did not ask for this pause, and it soon ends, so calls wait instead of failing.
+        let held = sandbox
+            .setback
+            .as_ref()
+            .is_some_and(|setback| setback.reason == SetbackReason::DiskPressure);
+        let advice = match sandbox.state {
+            State::Running => return Ok(sandbox),
+            State::Paused if held => return Ok(sandbox),
+            State::Paused | State::Suspending | State::Suspended => "wake it first",
+            State::Creating | State::Restoring => "wait for its operation",
+            State::Failed | State::Deleted => "it can only be deleted",
+        };
+        Err(Code::FailedPrecondition.because(format!("{id} is {}: {advice}", sandbox.state)))
+    }
+
+    async fn connect(&self, sandbox: &Sandbox) -> Result<Agent, Failure> {
+        Ok(Agent::new(
+            match sandbox
+                .owner
+                .as_deref()
+                .filter(|owner| *owner != self.node())
+            {
+                Some(owner) => self.peers.tunnel(owner, sandbox.id).await?,
+                None => self.local_link(sandbox.id).await?,
+            },
+        ))
+    }
+
+    /// Records a command, which starts when its session is first attached.
+    pub async fn add_command(
+        &self,
+        call: &Call,
+        sandbox: SandboxId,
+        spec: ProcessSpec,
+    ) -> Result<Ticket, Failure> {
+        let id = match self
+            .catalog()
+            .replay(call.tenant, call.idempotency.as_ref())
+            .await?
+        {
+            Some(earlier) => earlier,
+            None => {
+                let session = command_session(&self.running(call.tenant, sandbox).await?, spec);
+                self.catalog()
+                    .add_session(&session, call.idempotency.as_ref())
+                    .await?
+            }
+        };
+        self.ticket(id).await
+    }
+
+    /// Starts a command now.
+    pub async fn run_command(
+        &self,
+        call: &Call,
+        sandbox: SandboxId,
+        spec: ProcessSpec,
+    ) -> Result<Attachment, Failure> {
+        if call.idempotency.is_some() {
+            return self
+                .attach(self.add_command(call, sandbox, spec).await?.session, 0)
+                .await;
+        }
+        // Nobody can come back to this session, so it costs the catalog no write.
+        let sandbox = self.running(call.tenant, sandbox).await?;
+        self.follow(command_session(&sandbox, spec), sandbox, 0)
+            .await
+    }
+
+    /// Opens another session on a process that has started.
+    pub async fn add_session(
+        &self,
+        tenant: TenantId,
+        sandbox: SandboxId,
+        process: ProcessId,
+    ) -> Result<Ticket, Failure> {
+        self.agent(tenant, sandbox)
+            .await?
+            .process(process.to_string())
+            .await?;
+        let session = Session {
+            id: ProcessId::generate(),
+            tenant,
+            sandbox,
+            process,
+            start: None,
+            created_at: Timestamp::now(),
+        };
+        self.ticket(self.catalog().add_session(&session, None).await?)
+            .await
+    }
+
+    async fn ticket(&self, id: ProcessId) -> Result<Ticket, Failure> {
+        let expires_at = Timestamp::now() + TOKEN_LIFE;
+        Ok(Ticket {
+            session: self.session(id).await?,
+            token: self.tokens.mint(&id.to_string(), expires_at),
+            expires_at,
+        })
+    }
+
+    async fn session(&self, id: ProcessId) -> Result<Session, Failure> {
+        self.catalog()
+            .session(id)
+            .await?
+            .ok_or_else(|| Failure::not_found("session", id))
+    }
+
+    /// Follows the session that `token` opens, from after the chunk `after`.
+    pub async fn open_session(
+        &self,
+        id: ProcessId,
+        token: &str,
+        after: u64,
+    ) -> Result<Attachment, Failure> {
+        self.tokens.check(token, &id.to_string())?;
+        self.attach(self.session(id).await?, after).await
+    }
+
+    async fn attach(&self, session: Session, after: u64) -> Result<Attachment, Failure> {
+        let sandbox = self.running(session.tenant, session.sandbox).await?;
+        let attachment = self.follow(session, sandbox, after).await?;
+        if attachment.session.start.is_some() {
+            self.catalog()
+                .disarm_session(attachment.sandbox.id, attachment.session.id)
+                .await?;
+        }
+        Ok(attachment)
+    }
+
+    async fn follow(
+        &self,
+        session: Session,
+        sandbox: Sandbox,
+        after: u64,
+    ) -> Result<Attachment, Failure> {
+        let mut agent = self.connect(&sandbox).await?;
+        let pid = agent
+            .attach(session.process.to_string(), session.start.clone(), after)
+            .await?;
+        Ok(Attachment {
+            session,
+            sandbox,
+            pid,
+            agent,
+        })
+    }
+
+    /// Ends a process and its descendants, or keeps a command that has not started from doing so.
+    pub async fn kill(
+        &self,
+        tenant: TenantId,
+        sandbox: SandboxId,
+        process: ProcessId,
+    ) -> Result<(), Failure> {
+        let mut agent = self.agent(tenant, sandbox).await?;
+        let never_started = self.catalog().disarm_session(sandbox, process).await?;
+        match agent
+            .perform(&Request::Kill {
+                process_id: process.to_string(),
+            })
+            .await
+            .map_err(Failure::from)
+        {
+            Err(failure) if never_started && failure.code == Code::NotFound => Ok(()),
+            killed => killed,
+        }
+    }
+}
+
+fn command_session(sandbox: &Sandbox, mut spec: ProcessSpec) -> Session {
+    spec.env = sandbox
+        .spec
+        .env
+        .clone()
+        .into_iter()
+        .chain(spec.env)
+        .collect();
+    let id = ProcessId::generate();
+    Session {
+        id,
+        tenant: sandbox.tenant,
+        sandbox: sandbox.id,
+        process: id,
+        start: Some(spec),
+        created_at: Timestamp::now(),
+    }
+}

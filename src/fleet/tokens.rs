@@ -1,0 +1,79 @@
+//! Short-lived tokens that any node can check, since all derive the same key from the master key.
+
+use jiff::Timestamp;
+use zeroize::Zeroizing;
+
+use crate::failure::{Code, Failure};
+use crate::keys::MasterKey;
+
+pub struct Tokens(Zeroizing<[u8; 32]>);
+
+impl Tokens {
+    /// A token made for one `purpose` is worthless for any other.
+    pub fn new(master: &MasterKey, purpose: &str) -> Self {
+        Self(Zeroizing::new(master.derive(purpose)))
+    }
+
+    pub fn mint(&self, subject: &str, expires_at: Timestamp) -> String {
+        let claim = format!("{subject}.{}", expires_at.as_second());
+        format!("{claim}.{}", blake3::keyed_hash(&self.0, claim.as_bytes()))
+    }
+
+    pub fn check(&self, token: &str, subject: &str) -> Result<(), Failure> {
+        let genuine = || {
+            let (claim, seal) = token.rsplit_once('.')?;
+            let (opens, expires_at) = claim.rsplit_once('.')?;
+            // `Hash` compares in constant time.
+            (blake3::Hash::from_hex(seal).ok()? == blake3::keyed_hash(&self.0, claim.as_bytes()))
+                .then_some((opens, expires_at.parse::<i64>().ok()?))
+        };
+        match genuine() {
+            None => Err(Code::Unauthorized.because("this token is not valid")),
+            Some((_, expires_at)) if expires_at < Timestamp::now().as_second() => {
+                Err(Code::Unauthorized.because("this token has expired"))
+            }
+            Some((opens, _)) if opens != subject => {
+                Err(Code::Forbidden.because(format!("this token does not open {subject}")))
+            }
+            Some(_) => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::SignedDuration;
+
+    use super::*;
+
+    #[test]
+    fn a_token_opens_one_subject_for_one_purpose_until_it_expires() {
+        let folder = tempfile::tempdir().unwrap();
+        let master = MasterKey::create(&folder.path().join("key")).unwrap();
+        let tokens = Tokens::new(&master, "one");
+        let [past, future] =
+            [-1, 1].map(|hours| Timestamp::now() + SignedDuration::from_hours(hours));
+        let refusal = |token: &str, subject| {
+            tokens
+                .check(token, subject)
+                .err()
+                .map(|failure| failure.code)
+        };
+
+        let token = tokens.mint("a", future);
+        assert_eq!(refusal(&token, "a"), None);
+        assert_eq!(refusal(&token, "b"), Some(Code::Forbidden));
+        assert_eq!(
+            refusal(&token.replacen('a', "b", 1), "b"),
+            Some(Code::Unauthorized)
+        );
+        assert_eq!(
+            refusal(&tokens.mint("a", past), "a"),
+            Some(Code::Unauthorized)
+        );
+        assert_eq!(
+            refusal(&Tokens::new(&master, "two").mint("a", future), "a"),
+            Some(Code::Unauthorized)
+        );
+    }
+}

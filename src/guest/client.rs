@@ -1,0 +1,235 @@
+//! One connection to a guest's agent, over whatever link reaches it.
+
+use std::io;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use bytes::{Buf, Bytes};
+use futures::{SinkExt, StreamExt};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::codec::Framed;
+
+use super::codec::Codec;
+use super::protocol::{
+    CHUNK_BYTES, Entry, Exit, Fault, Kind, ProcessInfo, ProcessSpec, Reply, Request, VERSION,
+};
+
+/// Long enough for a guest that is stopped for a capture, or that removes a large tree.
+const ANSWER_DEADLINE: Duration = Duration::from_secs(300);
+
+#[derive(Debug, thiserror::Error)]
+pub enum AgentError {
+    #[error("{message}")]
+    Refused { fault: Fault, message: String },
+    #[error(
+        "the connection to the guest ended, as it does when a sandbox is suspended, deleted or lost: {0}"
+    )]
+    Lost(#[from] io::Error),
+    #[error("the guest's agent sent something that makes no sense here")]
+    Garbled,
+    #[error(
+        "the guest's agent speaks protocol {0}, which is newer than this node: upgrade the node"
+    )]
+    TooNew(u32),
+}
+
+pub trait Link: AsyncRead + AsyncWrite + Unpin + Send {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Link for T {}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+/// What happens to a process that is followed.
+#[derive(Debug)]
+pub enum Event {
+    Output {
+        stream: Stream,
+        seq: u64,
+        data: Bytes,
+    },
+    /// Some output is gone.
+    Gap,
+    Exited(Exit),
+}
+
+pub struct Agent(Framed<Box<dyn Link>, Codec>);
+
+impl Agent {
+    pub fn new(link: Box<dyn Link>) -> Self {
+        Self(Framed::new(link, Codec))
+    }
+
+    pub async fn hand_over(&mut self, hostname: String) -> Result<(), AgentError> {
+        let request = Request::HandOver {
+            unix_nanos: unix_nanos(),
+            entropy: rand::random(),
+            hostname,
+        };
+        match self.call(&request).await? {
+            // The first answer waits for pages from the bucket, which made the time in it old.
+            Reply::Hello {
+                version: ..=VERSION,
+            } => self.set_clock().await,
+            Reply::Hello { version } => Err(AgentError::TooNew(version)),
+            _ => Err(AgentError::Garbled),
+        }
+    }
+
+    pub async fn set_clock(&mut self) -> Result<(), AgentError> {
+        self.perform(&Request::SetClock {
+            unix_nanos: unix_nanos(),
+        })
+        .await
+    }
+
+    /// Sends a request and reads the first reply.
+    pub async fn call(&mut self, request: &Request) -> Result<Reply, AgentError> {
+        self.send(request).await?;
+        tokio::time::timeout(ANSWER_DEADLINE, self.reply())
+            .await
+            .map_err(io::Error::from)?
+    }
+
+    /// Calls for something that has no result.
+    pub async fn perform(&mut self, request: &Request) -> Result<(), AgentError> {
+        done(self.call(request).await?)
+    }
+
+    /// Calls for something whose result is a file's entry.
+    pub async fn entry(&mut self, request: &Request) -> Result<Entry, AgentError> {
+        entry(self.call(request).await?)
+    }
+
+    pub async fn process(&mut self, process_id: String) -> Result<ProcessInfo, AgentError> {
+        match self.call(&Request::GetProcess { process_id }).await? {
+            Reply::Process { process } => Ok(process),
+            _ => Err(AgentError::Garbled),
+        }
+    }
+
+    /// Starts to follow a process, and returns its pid. [`Self::event`] then gives the rest.
+    pub async fn attach(
+        &mut self,
+        process_id: String,
+        start: Option<ProcessSpec>,
+        after: u64,
+    ) -> Result<u32, AgentError> {
+        match self
+            .call(&Request::Attach {
+                process_id,
+                start,
+                after,
+            })
+            .await?
+        {
+            Reply::Started { pid } => Ok(pid),
+            _ => Err(AgentError::Garbled),
+        }
+    }
+
+    /// Cancel-safe.
+    pub async fn event(&mut self) -> Result<Event, AgentError> {
+        let (kind, mut data) = self.frame().await?;
+        let stream = match kind {
+            Kind::Stdout => Stream::Stdout,
+            Kind::Stderr => Stream::Stderr,
+            _ => {
+                return match parse(kind, &data)? {
+                    Reply::Gap { .. } => Ok(Event::Gap),
+                    Reply::Exited { exit } => Ok(Event::Exited(exit)),
+                    _ => Err(AgentError::Garbled),
+                };
+            }
+        };
+        let seq = data.try_get_u64().map_err(|_| AgentError::Garbled)?;
+        Ok(Event::Output { stream, seq, data })
+    }
+
+    /// Waits for as long as the process does not read.
+    pub async fn input(&mut self, process_id: &str, data: &[u8]) -> Result<(), AgentError> {
+        for chunk in data.chunks(CHUNK_BYTES) {
+            self.send(&Request::Input {
+                process_id: process_id.into(),
+            })
+            .await?;
+            self.0.send((Kind::Data, chunk)).await?;
+            done(self.reply().await?)?;
+        }
+        Ok(())
+    }
+
+    /// The next part of a file that is being read, up to `None`.
+    pub async fn read_part(&mut self) -> Result<Option<Bytes>, AgentError> {
+        match self.frame().await? {
+            (Kind::Data, data) => Ok((!data.is_empty()).then_some(data)),
+            (kind, data) => parse(kind, &data).and(Err(AgentError::Garbled)),
+        }
+    }
+
+    /// Sends the next part of a file that is being written.
+    pub async fn write_part(&mut self, data: &[u8]) -> Result<(), AgentError> {
+        for chunk in data.chunks(CHUNK_BYTES) {
+            if let Err(error) = self.0.send((Kind::Data, chunk)).await {
+                // An agent that gives up says why before it hangs up.
+                return Err(self.reply().await.err().unwrap_or(error.into()));
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn finish_write(&mut self) -> Result<Entry, AgentError> {
+        // If this cannot be sent, the reply says why.
+        let _ = self.0.send((Kind::Data, &[])).await;
+        entry(self.reply().await?)
+    }
+
+    async fn send(&mut self, request: &Request) -> Result<(), AgentError> {
+        let json = serde_json::to_vec(request).map_err(io::Error::from)?;
+        Ok(self.0.send((Kind::Message, &json)).await?)
+    }
+
+    async fn reply(&mut self) -> Result<Reply, AgentError> {
+        let (kind, data) = self.frame().await?;
+        parse(kind, &data)
+    }
+
+    async fn frame(&mut self) -> Result<(Kind, Bytes), AgentError> {
+        Ok(self
+            .0
+            .next()
+            .await
+            .unwrap_or_else(|| Err(io::ErrorKind::UnexpectedEof.into()))?)
+    }
+}
+
+fn parse(kind: Kind, data: &[u8]) -> Result<Reply, AgentError> {
+    match (kind, serde_json::from_slice(data)) {
+        (Kind::Message, Ok(Reply::Failed { fault, message })) => {
+            Err(AgentError::Refused { fault, message })
+        }
+        (Kind::Message, Ok(reply)) => Ok(reply),
+        _ => Err(AgentError::Garbled),
+    }
+}
+
+fn done(reply: Reply) -> Result<(), AgentError> {
+    matches!(reply, Reply::Done)
+        .then_some(())
+        .ok_or(AgentError::Garbled)
+}
+
+fn entry(reply: Reply) -> Result<Entry, AgentError> {
+    match reply {
+        Reply::Entry { entry } => Ok(entry),
+        _ => Err(AgentError::Garbled),
+    }
+}
+
+fn unix_nanos() -> u64 {
+    let since_epoch = SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .unwrap_or_default();
+    since_epoch.as_nanos().try_into().unwrap_or(u64::MAX)
+}

@@ -1,0 +1,99 @@
+//! Forking: one snapshot, and a new sandbox created from it for each copy.
+//!
+//! A fork makes all its copies or none.
+
+use std::time::Duration;
+
+use super::state::ForkPoint;
+use super::steps::outcome;
+use super::task::{Task, insist};
+use crate::catalog::{
+    Action, Operation, Outcome, Sandbox, SandboxSpec, SnapshotReason, Submission,
+};
+use crate::failure::{Code, Failure};
+use crate::ids::{OperationId, SandboxId, SnapshotId};
+
+/// The parent's other operations wait meanwhile, so a node that has died must not hold them for ever.
+const COPY_DEADLINE: Duration = Duration::from_secs(300);
+
+impl Task {
+    pub async fn fork(
+        &mut self,
+        parent: &Sandbox,
+        operation: &Operation,
+        from: ForkPoint,
+        count: u32,
+        node: Option<&str>,
+    ) -> Result<Outcome, Failure> {
+        let snapshot = match from {
+            ForkPoint::Now => self.save(parent, SnapshotReason::Fork, None).await?,
+            ForkPoint::Head => self.head(parent).await?,
+            ForkPoint::Snapshot(id) => self.stored(id).await?,
+        };
+        let by = Submission {
+            tenant: parent.tenant,
+            request_id: &operation.request_id,
+            node: node.unwrap_or(&self.node.host.node),
+            idempotency: None,
+        };
+        let mut forks = Vec::new();
+        let copying = self.copy(parent, snapshot.id, count, &by, &mut forks);
+        let interrupted = || Err(Code::ServiceUnavailable.because("the node is shutting down"));
+        if let Err(failure) = self
+            .node
+            .draining
+            .run_until_cancelled(copying)
+            .await
+            .unwrap_or_else(interrupted)
+        {
+            for fork in forks {
+                insist(|| self.catalog().submit(fork, &Action::Delete, &by)).await?;
+            }
+            self.node.surroundings.call_on(by.node);
+            return Err(failure);
+        }
+        Ok(Outcome {
+            forks,
+            ..outcome(parent.state, Some(&snapshot))
+        })
+    }
+
+    async fn copy(
+        &self,
+        parent: &Sandbox,
+        snapshot: SnapshotId,
+        count: u32,
+        by: &Submission<'_>,
+        forks: &mut Vec<SandboxId>,
+    ) -> Result<(), Failure> {
+        let mut creates: Vec<OperationId> = Vec::new();
+        for _ in 0..count {
+            let id = SandboxId::generate();
+            let spec = SandboxSpec {
+                name: id.to_string(),
+                ..parent.spec.clone()
+            };
+            creates.push(
+                self.catalog()
+                    .submit_create(id, &spec, Some(snapshot), by)
+                    .await?,
+            );
+            forks.push(id);
+        }
+        self.node.surroundings.call_on(by.node);
+        for create in creates {
+            let late = || {
+                Err(Code::ServiceUnavailable
+                    .because(format!("node {} did not start a copy in time", by.node)))
+            };
+            let ended = self
+                .catalog()
+                .await_operation(create, COPY_DEADLINE)
+                .await?;
+            ended
+                .and_then(|create| create.outcome)
+                .unwrap_or_else(late)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,204 @@
+//! This node's sandbox tasks. A sandbox has one while it has a VM here, or work that falls here.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock};
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use prometheus::{IntGaugeVec, opts};
+use tokio::sync::{Notify, Semaphore, mpsc};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::host::Host;
+use super::machine::{Unsaved, WORTH_SPILLING};
+use super::task;
+use crate::catalog::{SandboxSpec, State};
+use crate::failure::Failure;
+use crate::ids::{OperationId, SandboxId};
+use crate::net::Namespace;
+use crate::store::RootId;
+use crate::telemetry::register;
+
+static SANDBOXES: LazyLock<IntGaugeVec> = LazyLock::new(|| {
+    register(IntGaugeVec::new(
+        opts!("thawbox_sandboxes", "Sandboxes on this node."),
+        &["state"],
+    ))
+});
+
+/// What a sandbox needs from the modules above it.
+#[async_trait]
+pub trait Surroundings: Send + Sync {
+    /// The sandbox's template, booted for its shape on this node's hypervisor.
+    async fn booted_template(
+        &self,
+        spec: &SandboxSpec,
+        operation: OperationId,
+    ) -> Result<RootId, Failure>;
+
+    /// Tells `node` that operations wait for it.
+    fn call_on(&self, node: &str);
+}
+
+/// What others may see of a sandbox that has a VM.
+#[derive(Clone)]
+pub(super) struct Presence {
+    pub state: State,
+    /// Stopped for want of disk space.
+    pub held: bool,
+    pub network: Arc<Namespace>,
+    pub unsaved: Arc<Unsaved>,
+}
+
+struct Entry {
+    nudges: mpsc::Sender<()>,
+    relieve: Arc<Notify>,
+    presence: Option<Presence>,
+}
+
+pub struct Sandboxes {
+    pub(super) host: Arc<Host>,
+    pub(super) surroundings: Box<dyn Surroundings>,
+    /// Starting a VM takes a core, so a burst of them queues instead of all missing their deadline.
+    pub(super) starts: Semaphore,
+    /// Cancelled when every sandbox is to be suspended.
+    pub(super) draining: CancellationToken,
+    /// Cancelled when time for that has run out.
+    pub(super) abandoned: CancellationToken,
+    tasks: TaskTracker,
+    entries: Mutex<HashMap<SandboxId, Entry>>,
+}
+
+impl Sandboxes {
+    pub fn new(host: Arc<Host>, surroundings: Box<dyn Surroundings>) -> Arc<Self> {
+        LazyLock::force(&task::PRESSURE_PAUSES);
+        for state in [State::Running, State::Paused] {
+            SANDBOXES.with_label_values(&[state.to_string()]).set(0);
+        }
+        Arc::new(Self {
+            host,
+            surroundings,
+            starts: Semaphore::new(4 * std::thread::available_parallelism().map_or(1, usize::from)),
+            draining: CancellationToken::new(),
+            abandoned: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+            entries: Mutex::default(),
+        })
+    }
+
+    /// Has the sandbox's task, started if need be, look at the catalog again.
+    pub fn nudge(self: &Arc<Self>, id: SandboxId) {
+        let mut entries = self.entries.lock();
+        if let Some(entry) = entries.get(&id) {
+            // A full channel already holds a nudge.
+            let _ = entry.nudges.try_send(());
+        } else if !self.is_draining() {
+            let (nudges, nudged) = mpsc::channel(1);
+            let relieve = Arc::new(Notify::new());
+            entries.insert(
+                id,
+                Entry {
+                    nudges,
+                    relieve: relieve.clone(),
+                    presence: None,
+                },
+            );
+            self.tasks
+                .spawn(task::run(self.clone(), id, nudged, relieve));
+        }
+    }
+
+    /// Removes a task that has nothing left to do, unless a nudge has just come.
+    pub(super) fn retire(&self, id: SandboxId, nudged: &mut mpsc::Receiver<()>) -> bool {
+        let mut entries = self.entries.lock();
+        nudged.try_recv().is_err() && entries.remove(&id).is_some()
+    }
+
+    pub(super) fn publish(&self, id: SandboxId, presence: Option<Presence>) {
+        let count = |presence: &Option<Presence>, change| {
+            if let Some(presence) = presence {
+                let state = if presence.held {
+                    State::Paused
+                } else {
+                    presence.state
+                };
+                SANDBOXES
+                    .with_label_values(&[state.to_string()])
+                    .add(change);
+            }
+        };
+        if let Some(entry) = self.entries.lock().get_mut(&id) {
+            count(&entry.presence, -1);
+            count(&presence, 1);
+            entry.presence = presence;
+        }
+    }
+
+    /// The sandboxes that have a VM here.
+    pub fn present(&self) -> Vec<SandboxId> {
+        self.presences().into_iter().map(|(id, _)| id).collect()
+    }
+
+    /// The way to a guest that has been handed over.
+    pub fn network(&self, id: SandboxId) -> Option<Arc<Namespace>> {
+        Some(
+            self.entries
+                .lock()
+                .get(&id)?
+                .presence
+                .as_ref()?
+                .network
+                .clone(),
+        )
+    }
+
+    pub fn unsaved_bytes(&self) -> u64 {
+        self.presences()
+            .iter()
+            .map(|(_, presence)| presence.unsaved.bytes())
+            .sum()
+    }
+
+    /// Has the sandbox with the most unsaved bytes stop and move them to the bucket. One does so at a time.
+    pub fn relieve_heaviest(&self) {
+        let presences = self.presences();
+        if presences.iter().any(|(_, presence)| presence.held) {
+            return;
+        }
+        let heaviest = presences
+            .iter()
+            .map(|(id, presence)| (presence.unsaved.bytes(), id))
+            .max();
+        if let Some((WORTH_SPILLING.., id)) = heaviest
+            && let Some(entry) = self.entries.lock().get(id)
+        {
+            entry.relieve.notify_waiters();
+        }
+    }
+
+    fn presences(&self) -> Vec<(SandboxId, Presence)> {
+        let entries = self.entries.lock();
+        entries
+            .iter()
+            .filter_map(|(id, entry)| Some((*id, entry.presence.clone()?)))
+            .collect()
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.draining.is_cancelled()
+    }
+
+    /// Suspends every sandbox, trying again until `patience` runs out, and then ends the rest.
+    pub async fn drain(&self, patience: std::time::Duration) {
+        self.draining.cancel();
+        self.tasks.close();
+        if tokio::time::timeout(patience, self.tasks.wait())
+            .await
+            .is_err()
+        {
+            self.abandoned.cancel();
+            self.tasks.wait().await;
+        }
+    }
+}

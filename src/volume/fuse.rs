@@ -1,0 +1,182 @@
+//! The kernel's side of the mount.
+//!
+//! Requests run on threads of their own, never the async runtime's, and one
+//! thread is always left to take the next, however many are stalled.
+
+use std::ffi::OsStr;
+use std::io;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, UNIX_EPOCH};
+
+use fuser::{
+    Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo,
+    KernelConfig, LockOwner, MountOption, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry,
+    ReplyOpen, ReplyWrite, Request, WriteFlags,
+};
+
+use super::served::{Content, Failed, Files};
+
+const THREADS: usize = 8;
+/// A file's attributes never change.
+const VALID_FOR: Duration = Duration::from_secs(3600);
+
+pub fn mount(mount_point: &Path, files: Arc<Files>) -> io::Result<fuser::BackgroundSession> {
+    let mut config = fuser::Config::default();
+    config.n_threads = Some(THREADS);
+    config.mount_options = vec![
+        MountOption::FSName("thawbox".into()),
+        MountOption::NoAtime,
+        MountOption::NoDev,
+        MountOption::NoSuid,
+    ];
+    fuser::spawn_mount(
+        Mount {
+            files,
+            busy: AtomicUsize::new(0),
+        },
+        mount_point,
+        &config,
+    )
+}
+
+struct Mount {
+    files: Arc<Files>,
+    busy: AtomicUsize,
+}
+
+impl Mount {
+    fn attributes(&self, inode: INodeNo) -> Option<FileAttr> {
+        let (kind, perm, size) = if inode == INodeNo::ROOT {
+            (FileType::Directory, 0o700, 0)
+        } else {
+            (FileType::RegularFile, 0o600, self.files.get(inode.0)?.len())
+        };
+        Some(FileAttr {
+            ino: inode,
+            size,
+            blocks: size / 512,
+            atime: UNIX_EPOCH,
+            mtime: UNIX_EPOCH,
+            ctime: UNIX_EPOCH,
+            crtime: UNIX_EPOCH,
+            kind,
+            perm,
+            nlink: 1,
+            uid: 0,
+            gid: 0,
+            rdev: 0,
+            blksize: 4096,
+            flags: 0,
+        })
+    }
+
+    /// Runs work that may stall: here, which is fastest, unless this is the last free thread.
+    fn run<W: FnOnce() + Send + 'static>(&self, work: W) {
+        let last = self.busy.fetch_add(1, Ordering::Relaxed) + 1 >= THREADS;
+        // The work is handed over only once the thread exists: dropping it would fail the request.
+        let helper = last.then(|| {
+            let (give, take) = mpsc::channel::<W>();
+            std::thread::Builder::new()
+                .spawn(move || take.recv().map(|work| work()))
+                .map(|_| give)
+        });
+        match helper {
+            Some(Ok(give)) => drop(give.send(work)),
+            _ => work(),
+        }
+        self.busy.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Filesystem for Mount {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        // A guest's page faults are scattered. Reading around each would fetch six times as much.
+        let _ = config.set_max_readahead(1);
+        Ok(())
+    }
+
+    fn lookup(&self, _: &Request, _parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let inode = name
+            .to_str()
+            .and_then(|name| name.parse().ok())
+            .map(INodeNo);
+        match inode
+            .filter(|inode| *inode != INodeNo::ROOT)
+            .and_then(|inode| self.attributes(inode))
+        {
+            Some(attributes) => reply.entry(&VALID_FOR, &attributes, Generation(0)),
+            None => reply.error(Errno::ENOENT),
+        }
+    }
+
+    fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        match self.attributes(inode) {
+            Some(attributes) => reply.attr(&VALID_FOR, &attributes),
+            None => reply.error(Errno::ENOENT),
+        }
+    }
+
+    /// Memory may be opened for writing too, as QEMU insists even for a private mapping.
+    fn open(&self, _: &Request, inode: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+        let Some(file) = self.files.get(inode.0) else {
+            return reply.error(Errno::ENOENT);
+        };
+        let caching = match file.content {
+            Content::Memory(_) => FopenFlags::FOPEN_KEEP_CACHE,
+            // Every write must reach the overlay before a capture, whether or not the hypervisor flushes.
+            Content::Disk(_) => FopenFlags::FOPEN_DIRECT_IO,
+        };
+        reply.opened(FileHandle(0), caching | FopenFlags::FOPEN_NOFLUSH);
+    }
+
+    fn read(
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        size: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        let file = self.files.get(inode.0).ok_or(Failed);
+        self.run(
+            move || match file.and_then(|file| file.read(offset, size)) {
+                Ok(bytes) => reply.data(&bytes),
+                Err(Failed) => reply.error(Errno::EIO),
+            },
+        );
+    }
+
+    fn write(
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        data: &[u8],
+        _: WriteFlags,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        let (file, data) = (self.files.get(inode.0).ok_or(Failed), data.to_vec());
+        self.run(move || {
+            match (
+                file.and_then(|file| file.write(offset, &data)),
+                data.len().try_into(),
+            ) {
+                (Ok(()), Ok(written)) => reply.written(written),
+                _ => reply.error(Errno::EIO),
+            }
+        });
+    }
+
+    /// An overlay does not outlive its node, so syncing it would promise nothing. Snapshots do that.
+    fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        reply.ok();
+    }
+}
