@@ -22,6 +22,7 @@ mod values;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use client::{Client, Connection};
@@ -104,7 +105,7 @@ impl<A: Action> Remote<A> {
 }
 
 pub fn main() -> ExitCode {
-    let command = Arguments::parse().command;
+    let command = Arguments::try_parse().map_or_else(|error| refuse(error), |all| all.command);
     let failure = match command {
         Command::Run(_) | Command::Exec(_) | Command::Shell(_) => COMMAND_NOT_RUN.into(),
         _ => ExitCode::FAILURE,
@@ -119,6 +120,25 @@ pub fn main() -> ExitCode {
             failure
         }
     })
+}
+
+/// Exits as clap would, but says so if the value that it blames on a flag came from a variable.
+fn refuse(mut error: clap::Error) -> ! {
+    let context = |kind| error.get(kind).map(ToString::to_string);
+    let blamed = context(ContextKind::InvalidArg).zip(context(ContextKind::InvalidValue));
+    let variable = blamed.and_then(|(usage, value)| {
+        let flag = usage.strip_prefix("--")?.split([' ', '[']).next()?;
+        let variable = format!("THAWBOX_{}", flag.replace('-', "_").to_uppercase());
+        (std::env::var(&variable).ok()? == value).then_some(variable)
+    });
+    if let Some(variable) = variable {
+        let tip = format!("that value comes from the variable {variable}");
+        error.insert(
+            ContextKind::Suggested,
+            ContextValue::StyledStrs(vec![tip.into()]),
+        );
+    }
+    error.exit()
 }
 
 fn dispatch(command: Command) -> Result<ExitCode> {
