@@ -18,7 +18,7 @@ mod uploads;
 
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sqlx::sqlite::{
     SqliteConnectOptions, SqliteJournalMode, SqlitePool, SqlitePoolOptions, SqliteSynchronous,
@@ -37,6 +37,9 @@ pub use tenants::{Caller, Role};
 pub use uploads::Upload;
 
 use crate::ids::{SandboxId, SnapshotId};
+
+const BUSY_TIMEOUT: Duration = Duration::from_secs(20);
+const SQLITE_BUSY: &str = "5";
 
 /// Migration `n` takes the schema from version `n` to the next.
 const MIGRATIONS: [&str; 1] = [include_str!("schema.sql")];
@@ -86,14 +89,24 @@ impl Catalog {
             .journal_mode(SqliteJournalMode::Wal)
             // A suspend is reported as durable once its commit returns.
             .synchronous(SqliteSynchronous::Full)
-            .busy_timeout(Duration::from_secs(20));
-        // The pool retries a connection that finds another node switching the file to WAL.
+            .busy_timeout(BUSY_TIMEOUT);
         let pool = SqlitePoolOptions::new()
             .max_connections(8)
             .connect_lazy_with(options);
         let catalog = Self { pool };
-        catalog.migrate().await?;
-        Ok(catalog)
+        // SQLite does not wait, as it otherwise would, for a node that is switching the file to WAL.
+        let give_up_at = Instant::now() + BUSY_TIMEOUT;
+        loop {
+            match catalog.migrate().await {
+                Err(CatalogError::Sql(sqlx::Error::Database(error)))
+                    if error.code().as_deref() == Some(SQLITE_BUSY)
+                        && Instant::now() < give_up_at =>
+                {
+                    tokio::time::sleep(Duration::from_millis(10)).await;
+                }
+                migrated => return migrated.map(|()| catalog),
+            }
+        }
     }
 
     async fn migrate(&self) -> Result<()> {
