@@ -56,9 +56,11 @@ impl CreateSandbox {
             ),
             (None, Some(snapshot)) => Origin::Snapshot(snapshot),
             (Some(_), Some(_)) => {
-                return Err(
-                    Failure::invalid("snapshot", "give a template or a snapshot, not both").into(),
-                );
+                return Err(Failure::invalid(
+                    "snapshot",
+                    "give a template or a snapshot, not both",
+                )
+                .into());
             }
             (None, None) => {
                 let missing = Failure::invalid(
