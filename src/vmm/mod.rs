@@ -4,23 +4,28 @@
 //! opens them itself. This process serves those files, and one that is killed
 //! while it waits for its own answer can never exit.
 
+mod fingerprint;
 mod host;
 mod leftovers;
+mod limits;
 mod pidfd;
 mod process;
 mod qemu;
+mod selection;
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io};
 
 use async_trait::async_trait;
-use serde::{Deserialize, Serialize};
 
 use crate::net::Namespace;
 use crate::store::{Page, PageIndex};
+pub use fingerprint::Fingerprint;
 pub use leftovers::clear_leftovers;
+pub use limits::{Limits, memory_overhead_mib};
+pub use selection::{Choice, Hypervisors, Options, select};
 
 #[derive(Debug, thiserror::Error)]
 pub enum VmError {
@@ -71,46 +76,6 @@ impl VmError {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Choice {
-    /// The best that this host and build can run
-    #[default]
-    Auto,
-    /// Firecracker, on KVM
-    Firecracker,
-    /// QEMU, on KVM where it works and otherwise emulating
-    Qemu,
-}
-
-pub async fn select(choice: Choice) -> Result<Arc<dyn Hypervisor>, VmError> {
-    match choice {
-        Choice::Firecracker => Err(VmError::NoFirecracker),
-        Choice::Auto | Choice::Qemu => Ok(Arc::new(qemu::Qemu::detect().await?)),
-    }
-}
-
-/// What a snapshot's device state depends on. It restores only where this is equal.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Fingerprint {
-    pub hypervisor: String,
-    pub version: String,
-    pub accelerator: String,
-    pub cpu: String,
-}
-
-impl fmt::Display for Fingerprint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            hypervisor,
-            version,
-            accelerator,
-            cpu,
-        } = self;
-        write!(f, "{hypervisor} {version} ({accelerator}, {cpu})")
-    }
-}
-
 pub struct VmSpec {
     pub vcpu: u32,
     pub memory_mib: u32,
@@ -129,6 +94,10 @@ pub trait PageSink: Send + Sync {
 #[async_trait]
 pub trait Hypervisor: Send + Sync {
     fn fingerprint(&self) -> &Fingerprint;
+
+    /// All that a boot bakes into its snapshot beyond the fingerprint. A template
+    /// is booted again when this changes.
+    fn boot_settings(&self) -> String;
 
     /// Whether guests run without hardware isolation.
     fn emulated(&self) -> bool;

@@ -75,10 +75,17 @@ impl Report {
 pub async fn run(settings: Settings) -> Result<ExitCode> {
     let mut report = Report::default();
     report.add("root", host::root())?;
-    match crate::vmm::select(settings.vmm).await {
-        Ok(hypervisor) => {
-            report.add("hypervisor", Ok(hypervisor.fingerprint().to_string()))?;
-            report.add("KVM", host::isolation(hypervisor.emulated(), &settings))?;
+    let options = crate::vmm::Options {
+        choice: settings.vmm,
+        ..Default::default()
+    };
+    match crate::vmm::select(&options).await {
+        Ok(hypervisors) => {
+            for hypervisor in hypervisors.all() {
+                report.add("hypervisor", Ok(hypervisor.fingerprint().to_string()))?;
+            }
+            let emulated = hypervisors.preferred().emulated();
+            report.add("KVM", host::isolation(emulated, &settings))?;
         }
         Err(error) => report.add("hypervisor", Err(Problem::self_explaining(error)))?,
     }

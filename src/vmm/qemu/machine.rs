@@ -15,6 +15,8 @@ use crate::net::GUEST_MAC;
 use crate::vmm::VmSpec;
 
 pub const PROGRAM: &str = "qemu-system-x86_64";
+/// Raised by any change to how a guest boots, so that templates boot again.
+pub const REVISION: u32 = 1;
 pub const MACHINE: &str = "microvm";
 /// The oldest model with x86-64-v2, which numpy needs, and AES. Under emulation,
 /// wider vectors only make guests slower.

@@ -92,6 +92,10 @@ impl Hypervisor for Qemu {
         &self.fingerprint
     }
 
+    fn boot_settings(&self) -> String {
+        format!("machine {}", machine::REVISION)
+    }
+
     fn emulated(&self) -> bool {
         matches!(self.accelerator, Accelerator::Tcg { .. })
     }
