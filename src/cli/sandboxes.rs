@@ -109,9 +109,12 @@ impl Action for List {
             return Ok(ExitCode::SUCCESS);
         }
         let rows = sandboxes.iter().map(|sandbox| {
+            let id = sandbox.id.to_string();
+            // A node names an unnamed sandbox after its id, which the row already shows.
+            let name = sandbox.name.clone().filter(|name| *name != id);
             [
-                sandbox.id.to_string(),
-                sandbox.name.clone().unwrap_or_default(),
+                id,
+                name.unwrap_or_default(),
                 sandbox.state.clone(),
                 sandbox.node.clone().unwrap_or_default(),
                 sandbox.resources.vcpu.to_string(),

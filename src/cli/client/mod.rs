@@ -111,7 +111,7 @@ impl Client {
             match unreachable {
                 true => anyhow!(
                     "cannot reach a node at {base}: {cause}\n  \
-                     start one with `thawbox serve`, or set THAWBOX_URL"
+                     check THAWBOX_URL, and that `thawbox serve` runs there"
                 ),
                 false => anyhow!("the request to {base} broke off: {cause}"),
             }

@@ -82,8 +82,7 @@ impl Download<'_> {
         match entry.kind {
             EntryKind::File => {
                 let partial = folder.start_file(name)?;
-                let written = self.bytes(source, partial.file()).await;
-                written.with_context(|| source.to_owned())?;
+                self.bytes(source, partial.file()).await?;
                 partial.finish(entry.mode)?;
             }
             EntryKind::Directory => {
@@ -107,8 +106,7 @@ impl Download<'_> {
     }
 
     async fn contents(&self, source: &str, folder: &Folder, depth: usize) -> Result<()> {
-        let entries = self.files.list(source).await;
-        let entries = entries.with_context(|| source.to_owned())?;
+        let entries = self.files.list(source).await?;
         let (folders, leaves): (Vec<_>, Vec<_>) = entries
             .iter()
             .partition(|entry| entry.kind == EntryKind::Directory);
@@ -125,7 +123,8 @@ impl Download<'_> {
 
     async fn bytes(&self, source: &str, mut file: &File) -> Result<()> {
         let mut response = self.files.read(source).await?;
-        while let Some(chunk) = response.chunk().await.context("the file broke off")? {
+        let broken = || format!("{source} broke off");
+        while let Some(chunk) = response.chunk().await.with_context(broken)? {
             file.write_all(&chunk).map_err(output::write_failure)?;
         }
         Ok(())

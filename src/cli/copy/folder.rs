@@ -7,7 +7,7 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use nix::errno::Errno;
 use nix::fcntl::{self, AtFlags, OFlag};
 use nix::sys::stat::{self, Mode};
@@ -32,7 +32,7 @@ impl Folder {
     pub fn open(path: &Path) -> Result<Self> {
         let descriptor = fcntl::open(path, FOLDER | OFlag::O_PATH, Mode::empty());
         Ok(Self {
-            descriptor: descriptor.with_context(|| path.display().to_string())?,
+            descriptor: descriptor.map_err(cannot_write(path))?,
             path: path.into(),
         })
     }
@@ -42,7 +42,7 @@ impl Folder {
         let path = self.path_of(name)?;
         let is_new = match stat::mkdirat(&self.descriptor, name, Mode::S_IRWXU) {
             Err(Errno::EEXIST) => false,
-            made => made.map(|()| true).with_context(|| cannot_write(&path))?,
+            made => made.map(|()| true).map_err(cannot_write(&path))?,
         };
         let flags = FOLDER | OFlag::O_NOFOLLOW;
         match fcntl::openat(&self.descriptor, name, flags, Mode::empty()) {
@@ -50,12 +50,12 @@ impl Folder {
             Err(Errno::ENOTDIR | Errno::ELOOP) => {
                 bail!("{} is a file or a link, not a folder", path.display())
             }
-            Err(error) => Err(error).with_context(|| cannot_write(&path)),
+            Err(error) => Err(cannot_write(&path)(error)),
         }
     }
 
     pub fn set_mode(&self, mode: u32) -> Result<()> {
-        stat::fchmod(&self.descriptor, plain(mode)).with_context(|| cannot_write(&self.path))
+        stat::fchmod(&self.descriptor, plain(mode)).map_err(cannot_write(&self.path))
     }
 
     pub fn start_file(&self, name: &str) -> Result<PartialFile<'_>> {
@@ -63,14 +63,14 @@ impl Folder {
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
         let private = Mode::S_IRUSR | Mode::S_IWUSR;
         let file = fcntl::openat(&self.descriptor, &*staged.temporary, flags, private);
-        let file = file.with_context(|| cannot_write(&staged.path))?.into();
+        let file = file.map_err(cannot_write(&staged.path))?.into();
         Ok(PartialFile { file, staged })
     }
 
     pub fn link(&self, name: &str, target: &str) -> Result<()> {
         let staged = self.stage(name)?;
         unistd::symlinkat(target, &self.descriptor, &*staged.temporary)
-            .with_context(|| cannot_write(&staged.path))?;
+            .map_err(cannot_write(&staged.path))?;
         staged.rename()
     }
 
@@ -106,7 +106,7 @@ impl PartialFile<'_> {
     }
 
     pub fn finish(self, mode: u32) -> Result<()> {
-        stat::fchmod(&self.file, plain(mode)).with_context(|| cannot_write(&self.staged.path))?;
+        stat::fchmod(&self.file, plain(mode)).map_err(cannot_write(&self.staged.path))?;
         self.staged.rename()
     }
 }
@@ -123,7 +123,7 @@ impl Staged<'_> {
     fn rename(self) -> Result<()> {
         let folder = &self.folder.descriptor;
         fcntl::renameat(folder, &*self.temporary, folder, &*self.name)
-            .with_context(|| cannot_write(&self.path))
+            .map_err(cannot_write(&self.path))
     }
 }
 
@@ -140,8 +140,8 @@ fn plain(mode: u32) -> Mode {
     Mode::from_bits_truncate(mode & 0o777)
 }
 
-fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}", path.display())
+fn cannot_write(path: &Path) -> impl Fn(Errno) -> anyhow::Error {
+    |errno| anyhow!("cannot write {}: {}", path.display(), errno.desc())
 }
 
 #[cfg(test)]

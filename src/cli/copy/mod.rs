@@ -58,7 +58,7 @@ impl Action for Cp {
         let mut signals = Signals::catch()?;
         for source in &self.sources {
             let copied = signals.race(self.copy(client, source, output)).await;
-            copied.with_context(|| format!("cannot copy {source} to {}", self.target))?;
+            copied.with_context(|| format!("cannot copy {source}"))?;
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -59,8 +59,8 @@ async fn copy_folder(files: Files<'_>, source: &Path, target: &str, output: Outp
         }
         let mode = mode(&fs::metadata(entry.path())?);
         let locks = mode & OWNER_MAY_ALL != OWNER_MAY_ALL && files.follow(&path).await?.is_none();
-        let made = files.make_folder(&path, mode | OWNER_MAY_ALL).await;
-        output.json_only(&made.with_context(|| path.clone())?.json)?;
+        let made = files.make_folder(&path, mode | OWNER_MAY_ALL).await?;
+        output.json_only(&made.json)?;
         if locks {
             read_only.push((path, mode));
         }

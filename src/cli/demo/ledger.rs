@@ -17,7 +17,8 @@ pub fn header() -> Result<()> {
 pub struct Step {
     title: String,
     pub time: Duration,
-    pub traffic: Traffic,
+    /// Absent for a step that stops its node, and so cannot ask it.
+    pub traffic: Option<Traffic>,
 }
 
 impl Step {
@@ -29,7 +30,7 @@ impl Step {
         let step = Self {
             title: title.into(),
             time: start.elapsed(),
-            traffic: Traffic::default(),
+            traffic: None,
         };
         Ok((step, outcome))
     }
@@ -42,17 +43,18 @@ impl Step {
         let before = node.traffic().await?;
         let (mut step, outcome) = Self::time(title, work).await?;
         let after = node.traffic().await?;
-        step.traffic = Traffic {
+        step.traffic = Some(Traffic {
             added: after.added - before.added,
             fetched: after.fetched - before.fetched,
-        };
+        });
         Ok((step, outcome))
     }
 
-    pub fn print(self, logical: u64) -> Result<()> {
+    pub fn print(self, logical: impl Into<Option<u64>>) -> Result<()> {
         let time = format!("{:.2} s", self.time.as_secs_f64());
+        let (added, fetched) = self.traffic.map(|t| (t.added, t.fetched)).unzip();
         let [logical, added, fetched] =
-            [logical, self.traffic.added, self.traffic.fetched].map(format_size);
+            [logical.into(), added, fetched].map(|size| size.map_or("-".into(), format_size));
         columns(&self.title, [&time, &logical, &added, &fetched])
     }
 }

@@ -32,7 +32,7 @@ pub struct Node {
 }
 
 /// Bytes that a node has exchanged with the store.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Traffic {
     pub added: u64,
     pub fetched: u64,

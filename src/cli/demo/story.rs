@@ -74,15 +74,15 @@ pub async fn clear_up(b: Node) -> Result<()> {
         b.stop().await
     })
     .await?;
-    step.print(0)?;
+    step.print(None)?;
     output::line("")
 }
 
 async fn start(name: &'static str, demo: &Demo, workspace: &Workspace) -> Result<Node> {
     let title = format!("start node {name}");
     let (mut step, node) = Step::time(&title, Node::start(name, demo, workspace)).await?;
-    step.traffic = node.traffic().await?;
-    step.print(0)?;
+    step.traffic = Some(node.traffic().await?);
+    step.print(None)?;
     Ok(node)
 }
 
@@ -158,7 +158,7 @@ async fn retire(a: Node) -> Result<()> {
         Ok(std::fs::remove_dir_all(data_dir)?)
     })
     .await?;
-    step.print(0)
+    step.print(None)
 }
 
 async fn wake(b: &Node, life: &Life, logical: u64) -> Result<()> {
