@@ -3,6 +3,7 @@
 //! Each value has one parser, whichever way it came, and nothing here touches the data directory.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroU32;
 use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use clap::builder::BoolishValueParser;
 use serde::Deserialize;
 use url::Url;
 
-use super::values::{CatalogFile, HttpUrl, NodeName, Size, StoreUrl, Timeout};
+use super::values::{self, CatalogFile, HttpUrl, NodeName, Size, StoreUrl, Timeout};
 use crate::units::MIB;
 use crate::{store, telemetry, template, vmm};
 
@@ -20,14 +21,14 @@ pub struct Settings {
     pub listen: SocketAddr,
     /// Has no final slash.
     pub advertise_url: Option<String>,
-    /// Absolute, as are the other paths.
+    /// Absolute, as are the paths below, but for those in `vmm`.
     pub data_dir: PathBuf,
     pub bucket: store::BucketConfig,
     /// The SQLite file.
     pub catalog: PathBuf,
     pub master_key_file: PathBuf,
     pub node_name: String,
-    pub vmm: vmm::Choice,
+    pub vmm: vmm::Options,
     pub allow_emulation: bool,
     pub cache_size: u64,
     pub min_free_space: u64,
@@ -70,6 +71,39 @@ pub struct NodeOptions {
     /// The hypervisor [default: auto]
     #[arg(long, env = "THAWBOX_VMM")]
     vmm: Option<vmm::Choice>,
+    /// A Firecracker binary; repeat it, or use commas, for several versions [default: on PATH]
+    #[arg(
+        long,
+        env = "THAWBOX_FIRECRACKER",
+        value_name = "FILE",
+        value_delimiter = ','
+    )]
+    #[serde(default, deserialize_with = "values::one_or_many")]
+    firecracker: Option<Vec<PathBuf>>,
+    /// The jailer of each Firecracker [default: beside it, or on PATH]
+    #[arg(
+        long,
+        env = "THAWBOX_JAILER",
+        value_name = "FILE",
+        value_delimiter = ','
+    )]
+    #[serde(default, deserialize_with = "values::one_or_many")]
+    jailer: Option<Vec<PathBuf>>,
+    /// A Firecracker CPU template, which lets snapshots move between CPU models
+    #[arg(long, env = "THAWBOX_CPU_TEMPLATE", value_name = "FILE")]
+    cpu_template: Option<PathBuf>,
+    /// The first of the user ids that VMs run as [default: 1900000000]
+    #[arg(long, env = "THAWBOX_FIRST_VM_UID", value_name = "UID")]
+    first_vm_uid: Option<NonZeroU32>,
+    /// A VM's disk traffic in a second; 0 is no limit [default: 512MiB]
+    #[arg(long, env = "THAWBOX_DISK_RATE_LIMIT", value_name = "SIZE")]
+    disk_rate_limit: Option<Size>,
+    /// A VM's disk requests in a second; 0 is no limit [default: 20000]
+    #[arg(long, env = "THAWBOX_DISK_IOPS_LIMIT", value_name = "COUNT")]
+    disk_iops_limit: Option<u64>,
+    /// A VM's network traffic in a second, each way; 0 is no limit [default: 256MiB]
+    #[arg(long, env = "THAWBOX_NETWORK_RATE_LIMIT", value_name = "SIZE")]
+    network_rate_limit: Option<Size>,
     /// Let a node without KVM listen beyond loopback; emulation is not a security boundary
     #[arg(long, env = "THAWBOX_ALLOW_EMULATION", value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
@@ -132,6 +166,22 @@ impl NodeOptions {
             None => directory_url(&data_dir.join("store"))?,
         };
         let node_name = given!(node_name).map_or_else(host_name, Ok)?;
+        let usual = vmm::Options::default();
+        let vmm = vmm::Options {
+            choice: given!(vmm).unwrap_or(usual.choice),
+            firecracker: given!(firecracker).unwrap_or_default(),
+            jailer: given!(jailer).unwrap_or_default(),
+            cpu_template: given!(cpu_template),
+            first_uid: given!(first_vm_uid).map_or(usual.first_uid, u32::from),
+            limits: vmm::Limits {
+                disk_bytes_per_second: given!(disk_rate_limit)
+                    .map_or(usual.limits.disk_bytes_per_second, |size| size.0),
+                disk_operations_per_second: given!(disk_iops_limit)
+                    .unwrap_or(usual.limits.disk_operations_per_second),
+                network_bytes_per_second: given!(network_rate_limit)
+                    .map_or(usual.limits.network_bytes_per_second, |size| size.0),
+            },
+        };
         Ok(Settings {
             listen: given!(listen).unwrap_or((Ipv4Addr::LOCALHOST, 7070).into()),
             advertise_url: given!(advertise_url).map(|url| url.0),
@@ -144,7 +194,7 @@ impl NodeOptions {
             catalog: place("catalog", given!(catalog).map(|file| file.0), "catalog.db")?,
             master_key_file: place("master_key_file", given!(master_key_file), "master.key")?,
             node_name: node_name.0,
-            vmm: given!(vmm).unwrap_or(vmm::Choice::Auto),
+            vmm,
             allow_emulation: given!(allow_emulation).unwrap_or(false),
             cache_size: given!(cache_size).map_or(10 * 1024 * MIB, |size| size.0),
             min_free_space: given!(min_free_space).map_or(1024 * MIB, |size| size.0),

@@ -125,11 +125,7 @@ async fn assemble(settings: &Settings, identity: Identity) -> Result<Fleet> {
     let volumes = Volumes::mount(&in_data_dir("mnt"), Arc::new(space))
         .context("cannot mount the volumes, which need FUSE: `thawbox doctor` checks for it")?;
 
-    let options = vmm::Options {
-        choice: settings.vmm,
-        ..Default::default()
-    };
-    let hypervisor = vmm::select(&options).await?.preferred().clone();
+    let hypervisor = vmm::select(&settings.vmm).await?.preferred().clone();
     if hypervisor.emulated() {
         ensure!(
             settings.listen.ip().is_loopback() || settings.allow_emulation,

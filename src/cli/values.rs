@@ -53,6 +53,22 @@ value!(
     Variable((String, String)) = variable
 );
 
+/// A repeatable flag's key takes a list, or one value alone.
+pub fn one_or_many<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Vec<PathBuf>>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a path in quotes, or a list of them")]
+    enum Paths {
+        One(PathBuf),
+        Many(Vec<PathBuf>),
+    }
+    Ok(Some(match Paths::deserialize(deserializer)? {
+        Paths::One(path) => vec![path],
+        Paths::Many(paths) => paths,
+    }))
+}
+
 fn mebibytes(text: &str) -> Result<u64> {
     let bytes = units::parse_size(text)?;
     ensure!(

@@ -75,11 +75,8 @@ impl Report {
 pub async fn run(settings: Settings) -> Result<ExitCode> {
     let mut report = Report::default();
     report.add("root", host::root())?;
-    let options = crate::vmm::Options {
-        choice: settings.vmm,
-        ..Default::default()
-    };
-    match crate::vmm::select(&options).await {
+
+    match crate::vmm::select(&settings.vmm).await {
         Ok(hypervisors) => {
             for hypervisor in hypervisors.all() {
                 report.add("hypervisor", Ok(hypervisor.fingerprint().to_string()))?;
