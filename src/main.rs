@@ -11,6 +11,7 @@ mod guest;
 mod ids;
 mod keys;
 mod net;
+mod pool;
 mod sandbox;
 mod store;
 mod telemetry;

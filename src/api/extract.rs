@@ -15,7 +15,7 @@ use serde_json::Value;
 use super::Result;
 use super::error::ApiError;
 use super::observe::Correlation;
-use crate::catalog::{Caller, Idempotency};
+use crate::catalog::{Caller, Idempotency, Role};
 use crate::failure::{Code, Failure};
 use crate::fleet::{Call, Fleet};
 use crate::ids::{OperationId, ProcessId, SandboxId, SnapshotId};
@@ -42,6 +42,19 @@ impl FromRequestParts<Arc<Fleet>> for Caller {
             Code::Unauthorized.because("send an API key as `Authorization: Bearer KEY`")
         })?;
         Ok(fleet.authenticate(key).await?)
+    }
+}
+
+/// A caller with an operator's key.
+pub struct Operator;
+
+impl FromRequestParts<Arc<Fleet>> for Operator {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, fleet: &Arc<Fleet>) -> Result<Self> {
+        match Caller::from_request_parts(parts, fleet).await?.role {
+            Role::Operator => Ok(Self),
+        }
     }
 }
 

@@ -8,8 +8,8 @@ use axum::routing::get;
 use axum::{Json, Router};
 use serde::Serialize;
 
+use super::extract::Operator;
 use super::{Node, Result};
-use crate::catalog::{Caller, Role};
 use crate::failure::Code;
 use crate::fleet::Fleet;
 use crate::telemetry::render_metrics;
@@ -20,15 +20,7 @@ pub fn routes(openapi: &utoipa::openapi::OpenApi) -> Router<Arc<Fleet>> {
         .route("/healthz", get(async |fleet: Node| Json(health(&fleet))))
         .route("/readyz", get(ready))
         .route("/openapi.json", get(async move || openapi))
-        .route(
-            "/metrics",
-            get(
-                async |Caller {
-                           role: Role::Operator,
-                           ..
-                       }| metrics().await,
-            ),
-        )
+        .route("/metrics", get(async |_: Operator| metrics().await))
 }
 
 #[derive(Serialize)]

@@ -6,6 +6,7 @@
 mod idempotency;
 mod nodes;
 mod operations;
+mod pools;
 mod rows;
 mod sandboxes;
 mod sessions;
@@ -26,7 +27,9 @@ use sqlx::sqlite::{
 use sqlx::{Sqlite, query, query_scalar};
 
 pub use idempotency::Idempotency;
+pub use nodes::{Node, Registration};
 pub use operations::{Action, Operation, Outcome, Submission};
+pub use pools::{PoolKey, PoolSize};
 pub use sandboxes::{
     Metadata, Ownership, Sandbox, SandboxSpec, Setback, SetbackReason, Shape, State,
 };
@@ -78,6 +81,7 @@ pub struct Window {
 #[derive(Clone)]
 pub struct Catalog {
     pool: SqlitePool,
+    operation_ended: std::sync::Arc<tokio::sync::Notify>,
 }
 
 impl Catalog {
@@ -93,7 +97,10 @@ impl Catalog {
         let pool = SqlitePoolOptions::new()
             .max_connections(8)
             .connect_lazy_with(options);
-        let catalog = Self { pool };
+        let catalog = Self {
+            pool,
+            operation_ended: Default::default(),
+        };
         // SQLite does not wait, as it otherwise would, for a node that is switching the file to WAL.
         let give_up_at = Instant::now() + BUSY_TIMEOUT;
         loop {

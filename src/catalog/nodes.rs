@@ -2,35 +2,51 @@
 
 use jiff::{SignedDuration, Timestamp};
 use sqlx::query;
+use sqlx::sqlite::SqliteRow;
 
 use super::operations::abandon;
-use super::rows::{Row, now};
+use super::rows::{Row, json, now};
 use super::sandboxes::{Ownership, Setback, SetbackReason, release};
 use super::{Catalog, Result};
 use crate::ids::SandboxId;
+use crate::vmm::Fingerprint;
 
 pub struct Node {
+    pub name: String,
     pub url: String,
+    pub fingerprints: Vec<Fingerprint>,
     pub alive: bool,
 }
 
+/// What a node says of itself.
+pub struct Registration<'a> {
+    pub name: &'a str,
+    pub home: &'a str,
+    pub url: &'a str,
+    pub fingerprints: &'a [Fingerprint],
+}
+
+fn node(row: SqliteRow) -> Result<Node> {
+    Ok(Node {
+        name: row.text("name")?,
+        url: row.text("url")?,
+        fingerprints: row.json("fingerprints_json")?,
+        alive: row.time("lease_expires_at")? > Timestamp::now(),
+    })
+}
+
 impl Catalog {
-    /// Takes or renews the lease on `name`, unless a node with another `home` holds it.
-    pub async fn lease(
-        &self,
-        name: &str,
-        home: &str,
-        url: &str,
-        period: SignedDuration,
-    ) -> Result<bool> {
+    /// Takes or renews the lease on the node's name, unless a node with another `home` holds it.
+    pub async fn lease(&self, node: &Registration<'_>, period: SignedDuration) -> Result<bool> {
         let taken = query(
-            "INSERT INTO nodes VALUES ($1, $2, $3, $4)
-             ON CONFLICT (name) DO UPDATE SET home = $2, url = $3, lease_expires_at = $4
-             WHERE nodes.home = $2 OR nodes.lease_expires_at <= $5",
+            "INSERT INTO nodes VALUES ($1, $2, $3, $4, $5)
+             ON CONFLICT (name) DO UPDATE SET home = $2, url = $3, fingerprints_json = $4, lease_expires_at = $5
+             WHERE nodes.home = $2 OR nodes.lease_expires_at <= $6",
         )
-        .bind(name)
-        .bind(home)
-        .bind(url)
+        .bind(node.name)
+        .bind(node.home)
+        .bind(node.url)
+        .bind(json(&node.fingerprints))
         .bind((Timestamp::now() + period).as_microsecond())
         .bind(now())
         .execute(&self.pool)
@@ -39,17 +55,15 @@ impl Catalog {
     }
 
     pub async fn node(&self, name: &str) -> Result<Option<Node>> {
-        let row = query("SELECT * FROM nodes WHERE name = $1")
-            .bind(name)
-            .fetch_optional(&self.pool)
+        let row = query("SELECT * FROM nodes WHERE name = $1").bind(name);
+        row.fetch_optional(&self.pool).await?.map(node).transpose()
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<Node>> {
+        let rows = query("SELECT * FROM nodes ORDER BY name")
+            .fetch_all(&self.pool)
             .await?;
-        row.map(|row| {
-            Ok(Node {
-                url: row.text("url")?,
-                alive: row.time("lease_expires_at")? > Timestamp::now(),
-            })
-        })
-        .transpose()
+        rows.into_iter().map(node).collect()
     }
 
     pub async fn owned_by(&self, node: &str) -> Result<Vec<SandboxId>> {

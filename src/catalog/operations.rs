@@ -18,11 +18,14 @@ use crate::ids::{OperationId, SandboxId, SnapshotId, TenantId};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Action {
-    Create,
+    Create {
+        cold_boot: bool,
+    },
     Pause,
     Suspend,
     Wake {
         node: Option<String>,
+        cold_boot: bool,
     },
     Checkpoint {
         label: Option<String>,
@@ -38,7 +41,7 @@ pub enum Action {
 impl Action {
     pub fn kind(&self) -> &'static str {
         match self {
-            Self::Create => "create_sandbox",
+            Self::Create { .. } => "create_sandbox",
             Self::Pause => "pause_sandbox",
             Self::Suspend => "suspend_sandbox",
             Self::Wake { .. } => "wake_sandbox",
@@ -126,13 +129,14 @@ impl Catalog {
     ) -> Result<Option<Operation>> {
         let began = tokio::time::Instant::now();
         loop {
+            let ended_here = self.operation_ended.notified();
             let found = self.operation(id).await?;
             let waited = began.elapsed();
             if waited >= patience || found.as_ref().is_none_or(|found| found.outcome.is_some()) {
                 return Ok(found);
             }
-            let [soonest, latest] = [5, 250].map(std::time::Duration::from_millis);
-            tokio::time::sleep((waited / 10).clamp(soonest, latest)).await;
+            let [soonest, latest] = [10, 250].map(std::time::Duration::from_millis);
+            let _ = tokio::time::timeout((waited / 10).clamp(soonest, latest), ended_here).await;
         }
     }
 
@@ -148,11 +152,12 @@ impl Catalog {
         id: SandboxId,
         spec: &SandboxSpec,
         head: Option<SnapshotId>,
+        cold_boot: bool,
         by: &Submission<'_>,
     ) -> Result<OperationId> {
         let mut tx = self.begin().await?;
         sandboxes::insert(&mut tx, id, by.tenant, spec, head).await?;
-        enqueue(tx, id, &Action::Create, by).await
+        enqueue(tx, id, &Action::Create { cold_boot }, by).await
     }
 
     pub async fn submit(
@@ -173,6 +178,18 @@ impl Catalog {
             .fetch_all(&self.pool)
             .await?;
         rows.iter().map(|row| row.text("sandbox_id")).collect()
+    }
+
+    /// The open operations of sandboxes whose owner is down, with that owner.
+    pub async fn stranded_operations(&self) -> Result<Vec<(Operation, String)>> {
+        let rows = query(
+            "SELECT o.*, owner FROM operations o JOIN sandboxes s ON s.id = sandbox_id JOIN nodes n ON n.name = owner
+             WHERE completed_at IS NULL AND lease_expires_at <= $1",
+        );
+        let rows = rows.bind(now()).fetch_all(&self.pool).await?;
+        rows.iter()
+            .map(|row| Ok((operation(row)?, row.text("owner")?)))
+            .collect()
     }
 
     /// Starts the sandbox's next operation, if that falls to `node`.
@@ -224,7 +241,9 @@ impl Catalog {
     ) -> Result<()> {
         let mut tx = self.begin().await?;
         finish(&mut tx, id, outcome).await?;
-        Ok(tx.commit().await?)
+        tx.commit().await?;
+        self.operation_ended.notify_waiters();
+        Ok(())
     }
 }
 

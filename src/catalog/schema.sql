@@ -20,6 +20,8 @@ CREATE TABLE nodes (
     -- Names the data directory, which tells a restart from a second node with the same name.
     home TEXT NOT NULL,
     url TEXT NOT NULL,
+    -- Which snapshots its hypervisors can restore.
+    fingerprints_json TEXT NOT NULL,
     lease_expires_at BIGINT NOT NULL
 );
 
@@ -64,6 +66,14 @@ CREATE TABLE boots (
     root TEXT NOT NULL,
     created_at BIGINT NOT NULL,
     PRIMARY KEY (digest, variant)
+);
+
+CREATE TABLE pools (
+    template TEXT NOT NULL,
+    shape_json TEXT NOT NULL,
+    min_size BIGINT NOT NULL,
+    max_size BIGINT NOT NULL,
+    PRIMARY KEY (template, shape_json)
 );
 
 -- A deleted sandbox keeps its row, which describes the checkpoints that outlive it.

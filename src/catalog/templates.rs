@@ -5,7 +5,7 @@ use sqlx::sqlite::SqliteRow;
 
 use super::rows::{Row, now};
 use super::uploads::{self, Upload};
-use super::{Catalog, Result};
+use super::{Catalog, Result, Shape};
 use crate::store::RootId;
 
 #[derive(Clone, Debug)]
@@ -15,6 +15,16 @@ pub struct Release {
     pub digest: String,
     pub root: RootId,
     pub disk_mib: u32,
+}
+
+impl Release {
+    /// `wanted`, with a disk that is large enough for this release.
+    pub fn fit(&self, wanted: Shape) -> Shape {
+        Shape {
+            disk_mib: wanted.disk_mib.max(self.disk_mib),
+            ..wanted
+        }
+    }
 }
 
 fn release(row: SqliteRow) -> Result<Release> {

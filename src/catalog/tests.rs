@@ -48,7 +48,7 @@ impl Scene {
         let tenant = catalog.add_tenant("tenant", store.key).await.unwrap();
         let sandbox = SandboxId::generate();
         let create = catalog
-            .submit_create(sandbox, &spec(), None, &on(tenant, "a"))
+            .submit_create(sandbox, &spec(), None, false, &on(tenant, "a"))
             .await
             .unwrap();
         let scene = Self {
@@ -65,10 +65,13 @@ impl Scene {
     }
 
     async fn lease(&self, node: &str, home: &str, period: SignedDuration) -> bool {
-        self.catalog
-            .lease(node, home, "http://127.0.0.1:1", period)
-            .await
-            .unwrap()
+        let node = Registration {
+            name: node,
+            home,
+            url: "http://127.0.0.1:1",
+            fingerprints: &[],
+        };
+        self.catalog.lease(&node, period).await.unwrap()
     }
 
     async fn record(&self) -> Sandbox {
@@ -238,7 +241,7 @@ async fn racing_creates_with_one_idempotency_key_make_one_sandbox() {
     let create = || {
         scene
             .catalog
-            .submit_create(SandboxId::generate(), &spec, None, &by)
+            .submit_create(SandboxId::generate(), &spec, None, false, &by)
     };
     let (first, second) = tokio::join!(create(), create());
     assert_eq!(first.unwrap(), second.unwrap());

@@ -5,11 +5,13 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
+use super::Remote;
 use super::output::{self, Progress};
+use super::pools::Pools;
 use crate::template::base;
 
 #[derive(clap::Subcommand)]
-pub enum Admin {
+pub(super) enum Admin {
     /// Build the image of the template `base` ahead of time, for `serve --base-image-dir`
     BaseImage {
         /// A finished build here is kept, and needs no network
@@ -19,11 +21,16 @@ pub enum Admin {
         #[arg(default_value = base::DEFAULT_MIRROR)]
         debian_mirror: String,
     },
+    /// List and size warm pools
+    Pool(Remote<Pools>),
 }
 
 impl Admin {
     pub fn run(self) -> Result<ExitCode> {
-        let Self::BaseImage { dir, debian_mirror } = self;
+        let (dir, debian_mirror) = match self {
+            Self::BaseImage { dir, debian_mirror } => (dir, debian_mirror),
+            Self::Pool(command) => return command.run(),
+        };
         let progress = Progress::start();
         base::ensure(&dir, &debian_mirror, &|stage| progress.report(stage))?;
         drop(progress);

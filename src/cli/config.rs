@@ -12,7 +12,7 @@ use clap::builder::BoolishValueParser;
 use serde::Deserialize;
 use url::Url;
 
-use super::values::{self, CatalogFile, HttpUrl, NodeName, Size, StoreUrl, Timeout};
+use super::values::{self, CatalogFile, HttpUrl, NodeName, Percent, Size, StoreUrl, Timeout};
 use crate::units::MIB;
 use crate::{store, telemetry, template, vmm};
 
@@ -32,6 +32,9 @@ pub struct Settings {
     pub allow_emulation: bool,
     pub cache_size: u64,
     pub min_free_space: u64,
+    pub guest_memory: Option<u64>,
+    pub memory_overcommit_percent: u64,
+    pub pool_limit: u32,
     pub shutdown_timeout: Duration,
     pub base_image_dir: PathBuf,
     pub debian_mirror: String,
@@ -126,6 +129,15 @@ pub struct NodeOptions {
     /// The free space below which the node starts to give way [default: 1GiB]
     #[arg(long, env = "THAWBOX_MIN_FREE_SPACE", value_name = "SIZE")]
     min_free_space: Option<Size>,
+    /// The memory that is there for guests [default: the host's, less 5% and at least 1GiB]
+    #[arg(long, env = "THAWBOX_GUEST_MEMORY", value_name = "SIZE")]
+    guest_memory: Option<Size>,
+    /// How many times over that memory is reserved; above 1, guests can be killed [default: 1]
+    #[arg(long, env = "THAWBOX_MEMORY_OVERCOMMIT", value_name = "RATIO")]
+    memory_overcommit: Option<Percent>,
+    /// The most warm VMs in all of this node's pools; 0 turns them off [default: 64]
+    #[arg(long, env = "THAWBOX_POOL_LIMIT", value_name = "COUNT")]
+    pool_limit: Option<u32>,
     /// How long SIGTERM may spend saving sandboxes [default: 80s]
     #[arg(long, env = "THAWBOX_SHUTDOWN_TIMEOUT", value_name = "DURATION")]
     shutdown_timeout: Option<Timeout>,
@@ -198,6 +210,9 @@ impl NodeOptions {
             allow_emulation: given!(allow_emulation).unwrap_or(false),
             cache_size: given!(cache_size).map_or(10 * 1024 * MIB, |size| size.0),
             min_free_space: given!(min_free_space).map_or(1024 * MIB, |size| size.0),
+            guest_memory: given!(guest_memory).map(|size| size.0),
+            memory_overcommit_percent: given!(memory_overcommit).map_or(100, |ratio| ratio.0),
+            pool_limit: given!(pool_limit).unwrap_or(64),
             shutdown_timeout: given!(shutdown_timeout).map_or(Duration::from_secs(80), |t| t.0),
             base_image_dir: place("base_image_dir", given!(base_image_dir), "base-image")?,
             debian_mirror: given!(debian_mirror).unwrap_or(template::base::DEFAULT_MIRROR.into()),

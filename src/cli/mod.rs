@@ -3,6 +3,7 @@
 //! Results go to standard output, and all else to standard error.
 
 mod admin;
+mod bench;
 mod client;
 mod commands;
 mod config;
@@ -11,6 +12,7 @@ mod demo;
 mod doctor;
 mod export;
 mod output;
+mod pools;
 mod process;
 mod sandboxes;
 mod serve;
@@ -75,6 +77,8 @@ enum Command {
     Doctor(config::NodeOptions),
     /// Move a live sandbox between two nodes on this machine, and fork it
     Demo(demo::Demo),
+    /// Measure a fleet, each figure against a baseline from the same run
+    Bench(Remote<bench::Bench>),
     /// An operator's tasks
     #[command(subcommand)]
     Admin(admin::Admin),
@@ -159,6 +163,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Serve(options) => serve::run(options.resolve()?),
         Command::Doctor(options) => block_on(doctor::run(options.resolve()?)),
         Command::Demo(demo) => block_on(demo.run()),
+        Command::Bench(command) => command.run(),
         Command::Admin(admin) => admin.run(),
         Command::Completions { shell } => {
             // The generator panics on a failed write, so it gets memory to write to.

@@ -24,12 +24,24 @@ pub struct Blueprint {
     /// A snapshot to start from, whose shape the sandbox keeps
     #[arg(long, value_name = "ID", conflicts_with_all = ["vcpu", "memory", "disk"])]
     snapshot: Option<SnapshotId>,
+    /// Boot the snapshot's disk, without its memory and processes
+    #[arg(long, requires = "snapshot")]
+    cold_boot: bool,
     /// A name to use in place of the id
     #[arg(long)]
     name: Option<String>,
     /// A note of your own, kept with the sandbox; may be repeated
     #[arg(long, value_name = "KEY=VALUE")]
     metadata: Vec<Assignment>,
+    #[command(flatten)]
+    shape: Shape,
+    /// The node to run on [default: the one at --url]
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Shape {
     /// Virtual CPUs [default: 1]
     #[arg(long, value_name = "COUNT")]
     vcpu: Option<u32>,
@@ -39,9 +51,16 @@ pub struct Blueprint {
     /// Disk space [default: 4GiB]
     #[arg(long, value_name = "SIZE")]
     disk: Option<Mebibytes>,
-    /// The node to run on [default: the one at --url]
-    #[arg(long, value_name = "NAME")]
-    node: Option<String>,
+}
+
+impl Shape {
+    pub fn resources(self) -> Value {
+        json!({
+            "vcpu": self.vcpu,
+            "memory_mib": self.memory.map(|size| size.0),
+            "disk_mib": self.disk.map(|size| size.0),
+        })
+    }
 }
 
 impl Blueprint {
@@ -53,16 +72,13 @@ impl Blueprint {
             "env": object(env.into_iter().map(|variable| variable.0)),
             "metadata": object(metadata),
             "node": self.node,
+            "cold_boot": self.cold_boot,
         });
         match self.snapshot {
             Some(snapshot) => body["snapshot"] = json!(snapshot),
             None => {
                 body["template"] = json!(self.template);
-                body["resources"] = json!({
-                    "vcpu": self.vcpu,
-                    "memory_mib": self.memory.map(|size| size.0),
-                    "disk_mib": self.disk.map(|size| size.0),
-                });
+                body["resources"] = self.shape.resources();
             }
         }
         let accepted = client.call(client.post("/v1/sandboxes", &body)).await;
@@ -176,11 +192,14 @@ pub struct Wake {
     /// The node on which a suspended sandbox wakes [default: the one at --url]
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
+    /// Boot a suspended sandbox from its disk, without its memory and processes
+    #[arg(long)]
+    cold_boot: bool,
 }
 
 impl Action for Wake {
     async fn perform(self, client: &Client, output: Output) -> Result<ExitCode> {
-        let body = json!({"node": self.node});
+        let body = json!({"node": self.node, "cold_boot": self.cold_boot});
         output.json_only(&self.target.operate(client, "wake", body).await?.json)?;
         Ok(ExitCode::SUCCESS)
     }

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use prometheus::IntGauge;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -19,8 +20,9 @@ use super::config::Settings;
 use crate::catalog::Catalog;
 use crate::fleet::{self, BaseSource, Fleet, Identity};
 use crate::guest::initramfs::agent_archive;
-use crate::sandbox::Host;
+use crate::sandbox::{Host, Memory, host_memory};
 use crate::store::{Bucket, CacheConfig};
+use crate::units::MIB;
 use crate::volume::{Space, Volumes};
 use crate::{api, telemetry, vmm};
 
@@ -125,8 +127,8 @@ async fn assemble(settings: &Settings, identity: Identity) -> Result<Fleet> {
     let volumes = Volumes::mount(&in_data_dir("mnt"), Arc::new(space))
         .context("cannot mount the volumes, which need FUSE: `thawbox doctor` checks for it")?;
 
-    let hypervisor = vmm::select(&settings.vmm).await?.preferred().clone();
-    if hypervisor.emulated() {
+    let hypervisors = vmm::select(&settings.vmm).await?;
+    if hypervisors.preferred().emulated() {
         ensure!(
             settings.listen.ip().is_loopback() || settings.allow_emulation,
             "this host has no usable KVM, and emulation is not a security boundary: listen on loopback, or pass --allow-emulation"
@@ -150,11 +152,13 @@ async fn assemble(settings: &Settings, identity: Identity) -> Result<Fleet> {
         catalog,
         store,
         volumes,
-        hypervisor,
+        hypervisors,
+        memory: guest_memory(settings),
+        agent,
         vms_dir,
         platform_key,
     };
-    let fleet = Fleet::new(host, identity, &master, agent)?;
+    let fleet = Fleet::new(host, identity, &master, settings.pool_limit)?;
     let admin_key = std::env::var_os("THAWBOX_ADMIN_KEY").filter(|key| !key.is_empty());
     fleet
         .ensure_admin_key(
@@ -164,6 +168,24 @@ async fn assemble(settings: &Settings, identity: Identity) -> Result<Fleet> {
         .await?;
     fleet.join().await?;
     Ok(fleet)
+}
+
+fn guest_memory(settings: &Settings) -> Memory {
+    let real = settings
+        .guest_memory
+        .unwrap_or_else(host_memory::for_guests);
+    let capacity_mib = real / MIB * settings.memory_overcommit_percent / 100;
+    let gauge = |name, help| telemetry::register(IntGauge::new(name, help));
+    gauge(
+        "thawbox_memory_capacity_bytes",
+        "Memory that sandboxes may reserve.",
+    )
+    .set((capacity_mib * MIB).cast_signed());
+    let reserved = gauge(
+        "thawbox_memory_reserved_bytes",
+        "Memory that sandboxes have reserved.",
+    );
+    Memory::new(capacity_mib, reserved, host_memory::is_short)
 }
 
 /// Locks the data directory for as long as the file is open, and returns the id that it was given when first used.

@@ -29,6 +29,7 @@ macro_rules! value {
                 let text = match toml::Value::deserialize(deserializer)? {
                     toml::Value::String(text) => text,
                     toml::Value::Integer(number) => number.to_string(),
+toml::Value::Float(number) => number.to_string(),
                     _ => return Err(de::Error::custom("expected text in quotes")),
                 };
                 text.parse().map_err(de::Error::custom)
@@ -46,6 +47,9 @@ value!(
     /// Has no final slash, so that a path can follow it.
     HttpUrl(String) = http_url
 );
+value!(
+/// A ratio, such as 1.5, kept as 150.
+Percent(u64) = percent);
 value!(Mebibytes(u64) = mebibytes);
 value!(Assignment((String, String)) = assignment);
 value!(
@@ -76,6 +80,15 @@ fn mebibytes(text: &str) -> Result<u64> {
         "expected a whole number of MiB, such as 512MiB or 2GiB"
     );
     Ok(bytes / units::MIB)
+}
+
+fn percent(text: &str) -> Result<u64> {
+    let ratio = text
+        .parse::<f64>()
+        .ok()
+        .filter(|ratio| (0.01..=100.0).contains(ratio));
+    let percent = ratio.and_then(|ratio| format!("{:.0}", ratio * 100.0).parse().ok());
+    percent.ok_or_else(|| anyhow::anyhow!("expected a ratio from 0.01 to 100, such as 1 or 1.5"))
 }
 
 fn assignment(text: &str) -> Result<(String, String)> {

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Fleet;
+use super::placement::Need;
 use crate::catalog::{
-    Action, Idempotency, Metadata, Operation, Sandbox, SandboxSpec, Shape, State, Submission,
-    Window,
+    Action, Idempotency, Metadata, Operation, Release, Sandbox, SandboxSpec, Shape, SnapshotRecord,
+    State, Submission, Window,
 };
 use crate::failure::{Code, Failure};
 use crate::ids::{OperationId, SandboxId, SnapshotId, TenantId};
-use crate::sandbox::decide;
+use crate::sandbox::{Reservation, decide};
 use crate::template::{DEFAULT_SHAPE, Reference};
+use crate::vmm::Fingerprint;
 
 /// One request that makes something.
 pub struct Call {
@@ -33,7 +35,7 @@ impl Call {
 
 pub enum Origin {
     Template(Reference),
-    Snapshot(SnapshotId),
+    Snapshot { id: SnapshotId, cold_boot: bool },
 }
 
 pub struct NewSandbox {
@@ -41,14 +43,19 @@ pub struct NewSandbox {
     pub name: Option<String>,
     pub env: BTreeMap<String, String>,
     pub metadata: Metadata,
-    pub vcpu: Option<u32>,
-    pub memory_mib: Option<u32>,
-    pub disk_mib: Option<u32>,
+    pub shape: WantedShape,
     pub node: Option<String>,
 }
 
-impl NewSandbox {
-    fn shape(&self, default: Shape) -> Shape {
+#[derive(Clone, Copy)]
+pub struct WantedShape {
+    pub vcpu: Option<u32>,
+    pub memory_mib: Option<u32>,
+    pub disk_mib: Option<u32>,
+}
+
+impl WantedShape {
+    pub fn or(self, default: Shape) -> Shape {
         Shape {
             vcpu: self.vcpu.unwrap_or(default.vcpu),
             memory_mib: self.memory_mib.unwrap_or(default.memory_mib),
@@ -100,14 +107,24 @@ impl Fleet {
         {
             return Ok(earlier);
         }
-        let (inherited, head) = match &new.origin {
-            Origin::Template(reference) => (self.template_spec(reference, &new).await?, None),
-            Origin::Snapshot(snapshot) => (
-                self.snapshot_spec(call.tenant, *snapshot, &new).await?,
-                Some(*snapshot),
+        let (inherited, head, cold_boot) = match new.origin {
+            Origin::Template(reference) => (
+                self.template_spec(&reference, new.shape).await?,
+                None,
+                false,
             ),
+            Origin::Snapshot { id, cold_boot } => {
+                let snapshot = self
+                    .snapshot(call.tenant, id)
+                    .await
+                    .map_err(|failure| failure.at("snapshot"))?;
+                (
+                    self.snapshot_spec(&snapshot, new.shape).await?,
+                    Some(snapshot),
+                    cold_boot,
+                )
+            }
         };
-        let node = self.destination(new.node.as_deref()).await?;
         let id = SandboxId::generate();
         let mut spec = SandboxSpec {
             name: new.name.unwrap_or_else(|| id.to_string()),
@@ -115,35 +132,61 @@ impl Fleet {
             ..inherited
         };
         spec.env.extend(new.env);
-        let operation = self
+        let saved = head
+            .as_ref()
+            .filter(|_| !cold_boot)
+            .map(|head| head.fingerprint.clone());
+        let need = Need {
+            wanted: new.node.as_deref(),
+            usual: self.node(),
+            saved,
+            shape: spec.shape,
+            count: 1,
+        };
+        let (node, memory) = self.place(need).await?;
+        self.set_aside(id, memory);
+        let head = head.map(|head| head.id);
+        let submitted = self
             .catalog()
-            .submit_create(id, &spec, head, &call.on(node))
-            .await?;
-        self.peers.call_on(node);
-        Ok(operation)
+            .submit_create(id, &spec, head, cold_boot, &call.on(&node))
+            .await;
+        // A request that raced its own repeat has made no sandbox either.
+        if submitted.is_err()
+            || call.idempotency.is_some() && self.catalog().sandbox(id).await?.is_none()
+        {
+            self.host.memory.collect(id);
+        }
+        self.peers.call_on(&node);
+        Ok(submitted?)
+    }
+
+    fn set_aside(&self, sandbox: SandboxId, memory: Option<Reservation>) {
+        if let Some(memory) = memory {
+            self.host.memory.set_aside(sandbox, memory);
+        }
+    }
+
+    pub(super) async fn release(&self, reference: &Reference) -> Result<Release, Failure> {
+        self.templates.find(reference).await?.ok_or_else(|| {
+            match self.preparing.lock().as_deref() {
+                Some(progress) => Code::ServiceUnavailable
+                    .because(format!("node {} is not ready: {progress}", self.node())),
+                None => Failure::not_found("template", reference).at("template"),
+            }
+        })
     }
 
     async fn template_spec(
         &self,
         reference: &Reference,
-        new: &NewSandbox,
+        shape: WantedShape,
     ) -> Result<SandboxSpec, Failure> {
-        let Some(release) = self.templates.find(reference).await? else {
-            return Err(match self.preparing.lock().as_deref() {
-                Some(progress) => Code::ServiceUnavailable
-                    .because(format!("node {} is not ready: {progress}", self.node())),
-                None => Failure::not_found("template", reference).at("template"),
-            });
-        };
-        let shape = new.shape(DEFAULT_SHAPE);
+        let release = self.release(reference).await?;
         Ok(SandboxSpec {
             name: String::new(),
             template: reference.to_string(),
+            shape: release.fit(shape.or(DEFAULT_SHAPE)),
             template_digest: release.digest,
-            shape: Shape {
-                disk_mib: shape.disk_mib.max(release.disk_mib),
-                ..shape
-            },
             env: BTreeMap::new(),
             metadata: Metadata::new(),
         })
@@ -151,15 +194,10 @@ impl Fleet {
 
     async fn snapshot_spec(
         &self,
-        tenant: TenantId,
-        id: SnapshotId,
-        new: &NewSandbox,
+        snapshot: &SnapshotRecord,
+        shape: WantedShape,
     ) -> Result<SandboxSpec, Failure> {
-        let snapshot = self
-            .snapshot(tenant, id)
-            .await
-            .map_err(|failure| failure.at("snapshot"))?;
-        if new.shape(snapshot.shape) != snapshot.shape {
+        if shape.or(snapshot.shape) != snapshot.shape {
             return Err(Failure::invalid(
                 "resources",
                 "a sandbox made from a snapshot keeps the snapshot's shape",
@@ -175,7 +213,7 @@ impl Fleet {
         &self,
         call: &Call,
         id: SandboxId,
-        action: Action,
+        mut action: Action,
     ) -> Result<OperationId, Failure> {
         if let Some(earlier) = self
             .catalog()
@@ -194,20 +232,33 @@ impl Fleet {
         if let Some(node) = owner
             && !self.is_alive(node).await?
         {
-            if action != Action::Delete {
-                return Err(Code::ServiceUnavailable.because(format!(
-                    "{id} is on node {node}, which is down: start that node again, or create a sandbox from one of its snapshots"
-                )));
-            }
-            self.catalog()
-                .write_off(node, Some(id), &format!("node {node} is down"))
-                .await?;
+            self.go_on_without(node, id, &action).await?;
             owner = None;
         }
+        // What a sandbox with an owner or a queue will be started from is not known yet either.
+        let head = sandbox.head.filter(|_| owner.is_none() && !queued);
+        let need = |wanted, saved, count| Need {
+            wanted,
+            usual: owner.unwrap_or(self.node()),
+            saved,
+            shape: sandbox.spec.shape,
+            count,
+        };
         let node = match &action {
-            Action::Wake { node: None } if owner.is_some() => self.node(),
-            Action::Wake { node } => self.destination(node.as_deref()).await?,
-            Action::Fork { snapshot, node, .. } => {
+            Action::Wake { node, cold_boot } if head.is_some() => {
+                let saved = self.fingerprint(head.filter(|_| !cold_boot)).await?;
+                let (node, memory) = self.place(need(node.as_deref(), saved, 1)).await?;
+                self.set_aside(id, memory);
+                node
+            }
+            Action::Wake {
+                node: Some(node), ..
+            } => self.place(need(Some(node), None, 0)).await?.0,
+            Action::Fork {
+                snapshot,
+                node,
+                count,
+            } => {
                 if let Some(snapshot) = *snapshot
                     && self
                         .snapshot(call.tenant, snapshot)
@@ -221,26 +272,54 @@ impl Fleet {
                         format!("{snapshot} is not a snapshot of {id}"),
                     ));
                 }
-                self.destination(node.as_deref().or(owner)).await?
+                // The fork reserves again when it runs, for as many sandboxes as it then makes.
+                let saved = self.fingerprint(snapshot.or(head)).await?;
+                let (placed, _memory) = self.place(need(node.as_deref(), saved, *count)).await?;
+                action = Action::Fork {
+                    snapshot: *snapshot,
+                    node: Some(placed.clone()).filter(|_| node.is_some() || !queued),
+                    count: *count,
+                };
+                placed
             }
-            _ => self.node(),
+            _ => self.node().into(),
         };
-        let operation = self.catalog().submit(id, &action, &call.on(node)).await?;
-        self.peers.call_on(owner.unwrap_or(node));
+        let operation = self.catalog().submit(id, &action, &call.on(&node)).await?;
+        self.peers.call_on(owner.unwrap_or(&node));
         Ok(operation)
     }
 
-    /// The node for a new VM. Another node's refusal comes later, as the operation's.
-    async fn destination<'a>(&'a self, wanted: Option<&'a str>) -> Result<&'a str, Failure> {
-        let Some(node) = wanted.filter(|node| *node != self.node()) else {
-            self.admit()?;
-            return Ok(self.node());
-        };
-        match self.catalog().node(node).await? {
-            Some(found) if found.alive => Ok(node),
-            Some(_) => Err(Code::ServiceUnavailable.because(format!("node {node} is down"))),
-            None => Err(Failure::not_found("node", node).at("node")),
+    /// Frees a sandbox from an owner that is down, if it is to be deleted. Anything else would
+    /// silently lose what the sandbox did after its newest snapshot.
+    pub(super) async fn go_on_without(
+        &self,
+        owner: &str,
+        id: SandboxId,
+        action: &Action,
+    ) -> Result<(), Failure> {
+        if *action != Action::Delete {
+            return Err(Code::ServiceUnavailable.because(format!(
+                "{id} is on node {owner}, which is down: start that node again, or create a sandbox from one of its snapshots"
+            )));
         }
+        self.catalog()
+            .write_off(owner, Some(id), &format!("node {owner} is down"))
+            .await?;
+        Ok(())
+    }
+
+    async fn fingerprint(
+        &self,
+        snapshot: Option<SnapshotId>,
+    ) -> Result<Option<Fingerprint>, Failure> {
+        Ok(match snapshot {
+            Some(id) => self
+                .catalog()
+                .snapshot(id)
+                .await?
+                .map(|snapshot| snapshot.fingerprint),
+            None => None,
+        })
     }
 
     async fn is_alive(&self, node: &str) -> Result<bool, Failure> {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use jiff::SignedDuration;
 
 use super::Fleet;
+use crate::catalog::Registration;
 use crate::failure::{Code, Failure};
 use crate::ids::SandboxId;
 
@@ -20,10 +21,14 @@ pub struct Identity {
 
 impl Fleet {
     async fn lease(&self, period: SignedDuration) -> Result<bool, Failure> {
-        Ok(self
-            .catalog()
-            .lease(self.node(), &self.identity.home, &self.identity.url, period)
-            .await?)
+        let (Identity { home, url }, fingerprints) = (&self.identity, &self.host.fingerprints());
+        let node = Registration {
+            name: self.node(),
+            home,
+            url,
+            fingerprints,
+        };
+        Ok(self.catalog().lease(&node, period).await?)
     }
 
     fn name_taken(&self) -> Failure {
@@ -62,7 +67,7 @@ impl Fleet {
 
     /// Suspends every sandbox within `patience`, gives up the name, and returns those that were not saved.
     pub async fn leave(&self, patience: Duration) -> Result<Vec<SandboxId>, Failure> {
-        let draining = self.sandboxes.drain(patience);
+        let draining = async { tokio::join!(self.sandboxes.drain(patience), self.pools.empty()).0 };
         tokio::pin!(draining);
         tokio::select! {
             () = &mut draining => {}

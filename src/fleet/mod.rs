@@ -9,6 +9,8 @@ mod guests;
 mod lifecycle;
 mod membership;
 mod peers;
+mod placement;
+mod pools;
 mod snapshots;
 mod tokens;
 mod upkeep;
@@ -20,17 +22,17 @@ use parking_lot::Mutex;
 
 pub use founding::found;
 pub use guests::{Attachment, Ticket};
-pub use lifecycle::{Call, NewSandbox, Origin};
+pub use lifecycle::{Call, NewSandbox, Origin, WantedShape};
 pub use membership::Identity;
 pub use peers::{AGENT_PROTOCOL, AGENT_ROUTE, CALL_ROUTE};
 pub use upkeep::BaseSource;
 
 use crate::catalog::{Catalog, SandboxSpec};
 use crate::failure::Failure;
-use crate::guest::initramfs::AgentArchive;
 use crate::ids::OperationId;
 use crate::keys::MasterKey;
-use crate::sandbox::{Host, Sandboxes, Surroundings};
+use crate::pool::Pools;
+use crate::sandbox::{Host, Machine, Sandboxes, Surroundings};
 use crate::store::RootId;
 use crate::template::Templates;
 use crate::volume::Claim;
@@ -42,6 +44,7 @@ pub struct Fleet {
     identity: Identity,
     sandboxes: Arc<Sandboxes>,
     templates: Arc<Templates>,
+    pools: Arc<Pools>,
     peers: Arc<Peers>,
     tokens: Tokens,
     /// What the node is still doing before it can create a sandbox.
@@ -53,14 +56,16 @@ impl Fleet {
         host: Host,
         identity: Identity,
         master: &MasterKey,
-        agent: AgentArchive,
+        pool_limit: u32,
     ) -> reqwest::Result<Self> {
         let host = Arc::new(host);
-        let templates = Arc::new(Templates::new(host.clone(), agent));
+        let templates = Arc::new(Templates::new(host.clone()));
+        let pools = Arc::new(Pools::new(host.clone(), templates.clone(), pool_limit));
         let peers = Arc::new(Peers::new(host.clone(), master)?);
         let wiring = Wiring {
             catalog: host.catalog.clone(),
             templates: templates.clone(),
+            pools: pools.clone(),
             peers: peers.clone(),
         };
         Ok(Self {
@@ -68,6 +73,7 @@ impl Fleet {
             host,
             identity,
             templates,
+            pools,
             peers,
             tokens: Tokens::new(master, "thawbox 2026-12 attach tokens"),
             preparing: Mutex::new(Some("starting".into())),
@@ -79,7 +85,7 @@ impl Fleet {
     }
 
     pub fn emulated(&self) -> bool {
-        self.host.hypervisor.emulated()
+        self.host.hypervisors.preferred().emulated()
     }
 
     /// Why this node cannot create a sandbox now.
@@ -88,7 +94,7 @@ impl Fleet {
         preparing.or_else(|| self.admit().err().map(|failure| failure.message))
     }
 
-    /// Whether this node takes one more sandbox.
+    /// Whether this node takes sandboxes at all. A node that is merely full is still ready.
     fn admit(&self) -> Result<(), Failure> {
         if self.sandboxes.is_draining() {
             return Err(crate::failure::Code::ServiceUnavailable
@@ -105,6 +111,7 @@ impl Fleet {
 struct Wiring {
     catalog: Catalog,
     templates: Arc<Templates>,
+    pools: Arc<Pools>,
     peers: Arc<Peers>,
 }
 
@@ -126,6 +133,14 @@ impl Surroundings for Wiring {
                 .await;
         };
         self.templates.booted(&release, spec.shape, report).await
+    }
+
+    fn warm_machine(&self, spec: &SandboxSpec) -> Option<Machine> {
+        self.pools.claim(spec)
+    }
+
+    fn population_changed(&self) {
+        self.pools.reconsider();
     }
 
     fn call_on(&self, node: &str) {

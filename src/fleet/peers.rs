@@ -36,11 +36,16 @@ pub struct Peers {
 
 impl Peers {
     pub fn new(host: Arc<Host>, master: &MasterKey) -> reqwest::Result<Self> {
-        let http = reqwest::Client::builder()
-            .no_proxy()
-            .http1_only()
-            .connect_timeout(CONNECT_DEADLINE)
-            .build()?;
+        let builder = || {
+            reqwest::Client::builder()
+                .no_proxy()
+                .http1_only()
+                .connect_timeout(CONNECT_DEADLINE)
+        };
+        // A host with no root certificates can still reach peers over plain HTTP.
+        let http = builder()
+            .build()
+            .or_else(|_| builder().tls_certs_only([]).build())?;
         Ok(Self {
             host,
             http,

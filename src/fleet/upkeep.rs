@@ -39,7 +39,8 @@ impl Fleet {
         }
     }
 
-    async fn prepare(self: &Arc<Self>, source: &BaseSource) -> Result<(), Failure> {
+    /// Makes the template `base`, and from then on keeps the pools.
+    async fn prepare(self: &Arc<Self>, source: &BaseSource) -> Result<Infallible, Failure> {
         loop {
             match self.prepare_base(source).await {
                 Ok(()) => break,
@@ -52,7 +53,7 @@ impl Fleet {
         }
         *self.preparing.lock() = None;
         tracing::info!("ready");
-        Ok(())
+        Ok(self.pools.keep().await)
     }
 
     async fn prepare_base(self: &Arc<Self>, source: &BaseSource) -> Result<(), Failure> {
@@ -93,6 +94,17 @@ impl Fleet {
     }
 
     async fn look_for_work(&self) -> Result<(), Failure> {
+        for (operation, owner) in self.catalog().stranded_operations().await? {
+            if owner != self.node()
+                && let Err(failure) = self
+                    .go_on_without(&owner, operation.sandbox, &operation.action)
+                    .await
+            {
+                self.catalog()
+                    .finish_operation(operation.id, &Err(failure))
+                    .await?;
+            }
+        }
         let due = self.catalog().due_on(self.node()).await?;
         let owned: HashSet<_> = self
             .catalog()

@@ -1,7 +1,7 @@
 //! One connection to a guest's agent, over whatever link reaches it.
 
 use std::io;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use bytes::{Buf, Bytes};
 use futures::{SinkExt, StreamExt};
@@ -15,6 +15,8 @@ use super::protocol::{
 
 /// Long enough for a guest that is stopped for a capture, or that removes a large tree.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(300);
+
+const CLOCK_TOLERANCE: Duration = Duration::from_millis(50);
 
 #[derive(Debug, thiserror::Error)]
 pub enum AgentError {
@@ -67,8 +69,12 @@ impl Agent {
             entropy: rand::random(),
             hostname,
         };
+        let sent = Instant::now();
         match self.call(&request).await? {
-            // The first answer waits for pages from the bucket, which made the time in it old.
+            Reply::Hello {
+                version: ..=VERSION,
+            } if sent.elapsed() < CLOCK_TOLERANCE => Ok(()),
+            // A request that waited for pages from the bucket brought a time that was already old.
             Reply::Hello {
                 version: ..=VERSION,
             } => self.set_clock().await,

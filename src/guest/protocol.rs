@@ -72,6 +72,8 @@ pub enum Request {
     SetClock {
         unix_nanos: u64,
     },
+    /// Writes every file's cached changes to the disk.
+    Sync,
     /// Follows a process: [`Reply::Started`], its output after the chunk
     /// `after`, then [`Reply::Exited`]. If the agent does not know the process
     /// and `start` is given, it starts it first.

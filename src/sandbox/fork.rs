@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use super::memory::Reservation;
 use super::state::ForkPoint;
 use super::steps::outcome;
 use super::task::{Task, insist};
@@ -25,6 +26,11 @@ impl Task {
         count: u32,
         node: Option<&str>,
     ) -> Result<Outcome, Failure> {
+        let node = node.unwrap_or(&self.node.host.node).to_owned();
+        let here = node == self.node.host.node;
+        let memory = here
+            .then(|| self.node.host.memory.reserve(parent.spec.shape, count))
+            .transpose()?;
         let snapshot = match from {
             ForkPoint::Now => self.save(parent, SnapshotReason::Fork, None).await?,
             ForkPoint::Head => self.head(parent).await?,
@@ -33,11 +39,11 @@ impl Task {
         let by = Submission {
             tenant: parent.tenant,
             request_id: &operation.request_id,
-            node: node.unwrap_or(&self.node.host.node),
+            node: &node,
             idempotency: None,
         };
         let mut forks = Vec::new();
-        let copying = self.copy(parent, snapshot.id, count, &by, &mut forks);
+        let copying = self.copy(parent, snapshot.id, count, memory, &by, &mut forks);
         let interrupted = || Err(Code::ServiceUnavailable.because("the node is shutting down"));
         if let Err(failure) = self
             .node
@@ -63,6 +69,7 @@ impl Task {
         parent: &Sandbox,
         snapshot: SnapshotId,
         count: u32,
+        mut memory: Option<Reservation>,
         by: &Submission<'_>,
         forks: &mut Vec<SandboxId>,
     ) -> Result<(), Failure> {
@@ -73,9 +80,15 @@ impl Task {
                 name: id.to_string(),
                 ..parent.spec.clone()
             };
+            if let Some(memory) = &mut memory {
+                self.node
+                    .host
+                    .memory
+                    .set_aside(id, memory.split_off(spec.shape));
+            }
             creates.push(
                 self.catalog()
-                    .submit_create(id, &spec, Some(snapshot), by)
+                    .submit_create(id, &spec, Some(snapshot), false, by)
                     .await?,
             );
             forks.push(id);

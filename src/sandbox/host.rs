@@ -4,13 +4,15 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::memory::Memory;
 use crate::catalog::{Catalog, Upload};
 use crate::failure::{Code, Failure};
+use crate::guest::initramfs::AgentArchive;
 use crate::keys::KeyId;
 use crate::store::{
     Draft, Image, ImageChange, PageIndex, PageSource, RootId, RootMeta, Snapshot, Store, Written,
 };
-use crate::vmm::{self, Hypervisor};
+use crate::vmm::{self, Hypervisors};
 use crate::volume::{Claim, NoRoom, Volumes};
 
 /// How many of a tenant's newest packs a large write is compared with.
@@ -21,7 +23,9 @@ pub struct Host {
     pub catalog: Catalog,
     pub store: Store,
     pub volumes: Volumes,
-    pub hypervisor: Arc<dyn Hypervisor>,
+    pub hypervisors: Hypervisors,
+    pub memory: Memory,
+    pub agent: AgentArchive,
     /// Holds a folder for each VM.
     pub vms_dir: PathBuf,
     /// Seals shared templates.

@@ -9,15 +9,20 @@
 //! ```
 
 mod causes;
+mod fit;
 mod fork;
 mod host;
+pub mod host_memory;
 mod machine;
+mod memory;
 mod registry;
+mod start;
 mod state;
 mod steps;
 mod task;
 
 pub use host::{Author, Contents, Host, blocking};
 pub use machine::{Machine, Purpose};
+pub use memory::{Memory, Reservation, footprint_mib};
 pub use registry::{Sandboxes, Surroundings};
 pub use state::decide;

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::host::Host;
-use super::machine::{Unsaved, WORTH_SPILLING};
+use super::machine::{Machine, Unsaved, WORTH_SPILLING};
 use super::task;
 use crate::catalog::{SandboxSpec, State};
 use crate::failure::Failure;
@@ -36,6 +36,12 @@ pub trait Surroundings: Send + Sync {
         spec: &SandboxSpec,
         operation: OperationId,
     ) -> Result<RootId, Failure>;
+
+    /// A paused VM of the sandbox's template and shape, if one is ready.
+    fn warm_machine(&self, spec: &SandboxSpec) -> Option<Machine>;
+
+    /// Says that a sandbox has started or stopped here, which changes what pools need and may have.
+    fn population_changed(&self);
 
     /// Tells `node` that operations wait for it.
     fn call_on(&self, node: &str);

@@ -7,8 +7,10 @@ use crate::ids::{SandboxId, SnapshotId};
 #[derive(Debug, PartialEq, Eq)]
 pub enum Step<'a> {
     AlreadyDone,
-    /// Restores the sandbox's head, or else its template.
-    Start,
+    /// Restores the sandbox's head, or else its template. A cold boot keeps only the head's disk.
+    Start {
+        cold_boot: bool,
+    },
     Pause,
     Resume,
     CaptureAndRelease,
@@ -40,10 +42,29 @@ pub fn decide(sandbox: SandboxId, state: State, action: &Action) -> Result<Step<
         (Deleted, Action::Delete)
         | (Paused, Action::Pause)
         | (Suspended, Action::Suspend)
-        | (Running, Action::Wake { .. }) => Step::AlreadyDone,
+        | (
+            Running,
+            Action::Wake {
+                cold_boot: false, ..
+            },
+        ) => Step::AlreadyDone,
         (Deleted, _) => return Err(Failure::not_found("sandbox", sandbox)),
         (_, Action::Delete) => Step::Delete,
-        (Creating, Action::Create) | (Suspended, Action::Wake { .. }) => Step::Start,
+        (Creating, Action::Create { cold_boot }) | (Suspended, Action::Wake { cold_boot, .. }) => {
+            Step::Start {
+                cold_boot: *cold_boot,
+            }
+        }
+        (
+            Running | Paused,
+            Action::Wake {
+                cold_boot: true, ..
+            },
+        ) => {
+            return Err(Code::FailedPrecondition.because(format!(
+                "{sandbox} is {state}: suspend it before a cold boot"
+            )));
+        }
         (Running, Action::Pause) => Step::Pause,
         (Paused, Action::Wake { .. }) => Step::Resume,
         (Running | Paused, Action::Suspend) => Step::CaptureAndRelease,
@@ -98,12 +119,19 @@ mod tests {
         State::Deleted,
     ];
 
-    fn actions() -> [Action; 7] {
+    fn actions() -> [Action; 8] {
         [
-            Action::Create,
+            Action::Create { cold_boot: false },
+            Action::Wake {
+                node: None,
+                cold_boot: true,
+            },
             Action::Pause,
             Action::Suspend,
-            Action::Wake { node: None },
+            Action::Wake {
+                node: None,
+                cold_boot: false,
+            },
             Action::Checkpoint { label: None },
             Action::Fork {
                 count: 1,
@@ -121,7 +149,7 @@ mod tests {
             for action in actions() {
                 match decide(SandboxId::generate(), state, &action) {
                     Ok(
-                        Step::Start
+                        Step::Start { .. }
                         | Step::KeepHead { .. }
                         | Step::Fork {
                             from: ForkPoint::Head,
@@ -142,7 +170,13 @@ mod tests {
         for (state, action) in [
             (State::Paused, Action::Pause),
             (State::Suspended, Action::Suspend),
-            (State::Running, Action::Wake { node: None }),
+            (
+                State::Running,
+                Action::Wake {
+                    node: None,
+                    cold_boot: false,
+                },
+            ),
             (State::Deleted, Action::Delete),
         ] {
             assert_eq!(

@@ -5,17 +5,12 @@
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::host::Author;
-use super::machine::{Machine, Purpose};
+use super::machine::Purpose;
 use super::state::{Step, decide};
-use super::task::{Live, Task, insist};
-use crate::catalog::{
-    Action, Operation, Outcome, Ownership, Sandbox, Setback, SetbackReason, SnapshotReason,
-    SnapshotRecord, State,
-};
+use super::task::{Live, Task};
+use crate::catalog::{Action, Operation, Outcome, Sandbox, SnapshotReason, SnapshotRecord, State};
 use crate::failure::{Code, Failure};
 use crate::ids::SnapshotId;
-use crate::volume::Claim;
 
 pub(super) fn outcome(state: State, snapshot: Option<&SnapshotRecord>) -> Outcome {
     Outcome {
@@ -29,9 +24,12 @@ pub(super) fn outcome(state: State, snapshot: Option<&SnapshotRecord>) -> Outcom
 
 impl Task {
     pub async fn perform(&mut self, operation: &Operation) -> Result<Outcome, Failure> {
+        let memory = self.node.host.memory.collect(self.id);
         let record = self.record().await?;
         let step = decide(self.id, record.state, &operation.action)?;
-        if let Action::Wake { node: Some(wanted) } = &operation.action
+        if let Action::Wake {
+            node: Some(wanted), ..
+        } = &operation.action
             && *wanted != self.node.host.node
         {
             let why = record.owner.map_or("that node is gone".into(), |owner| {
@@ -45,7 +43,7 @@ impl Task {
                 Ok(outcome(record.state, Some(&self.head(&record).await?)))
             }
             Step::AlreadyDone => Ok(outcome(record.state, None)),
-            Step::Start => self.start(&record, operation).await,
+            Step::Start { cold_boot } => self.start(&record, operation.id, cold_boot, memory).await,
             Step::Pause => {
                 self.live()?.machine.pause().await?;
                 self.enter(State::Paused).await
@@ -97,7 +95,7 @@ impl Task {
             .ok_or_else(|| Code::Conflict.because(format!("{id} has no VM on this node")))
     }
 
-    async fn enter(&mut self, state: State) -> Result<Outcome, Failure> {
+    pub async fn enter(&mut self, state: State) -> Result<Outcome, Failure> {
         self.live()?.state = state;
         self.announce().await?;
         Ok(outcome(state, None))
@@ -123,74 +121,6 @@ impl Task {
             added_bytes: 0,
             ..snapshot
         })
-    }
-
-    async fn start(&mut self, record: &Sandbox, operation: &Operation) -> Result<Outcome, Failure> {
-        let host = self.node.host.clone();
-        let state = if record.state == State::Creating {
-            State::Creating
-        } else {
-            State::Restoring
-        };
-        let emulated = host.hypervisor.emulated();
-        let ownership = insist(|| {
-            host.catalog
-                .take(record.ownership(), &host.node, state, emulated)
-        })
-        .await?;
-        match self.restore(record, ownership, operation).await {
-            Ok(machine) => {
-                self.live = Some(Live {
-                    machine,
-                    ownership,
-                    state: State::Running,
-                    held: false,
-                });
-                self.enter(State::Running).await
-            }
-            Err(failure) => {
-                let setback = Setback {
-                    reason: SetbackReason::StartFailed,
-                    message: failure.to_string(),
-                };
-                insist(|| host.catalog.give_up(ownership, &setback)).await?;
-                Err(failure)
-            }
-        }
-    }
-
-    async fn restore(
-        &self,
-        record: &Sandbox,
-        ownership: Ownership,
-        operation: &Operation,
-    ) -> Result<Machine, Failure> {
-        let host = &self.node.host;
-        host.make_room(Claim::Growth)?;
-        let root = if record.head.is_some() {
-            let head = self.head(record).await?;
-            let here = host.hypervisor.fingerprint();
-            if head.fingerprint != *here {
-                return Err(Code::FailedPrecondition.because(format!(
-                    "cannot start {} on {}: it was saved by {}, and this node has {here}",
-                    self.id, host.node, head.fingerprint
-                )));
-            }
-            head.root
-        } else {
-            self.node
-                .surroundings
-                .booted_template(&record.spec, operation.id)
-                .await?
-        };
-        let author = Author {
-            key: host.catalog.data_key(record.tenant).await?,
-            tenant: record.tenant.to_string(),
-            sandbox: self.id.to_string(),
-            generation: ownership.generation,
-        };
-        let _turn = self.node.starts.acquire().await;
-        Machine::restore(host, author, record.spec.shape, host.open(root).await?).await
     }
 
     /// Makes a durable snapshot. After a suspend's, and only then, the VM is gone.
@@ -229,6 +159,9 @@ impl Task {
             ..
         } = self.live()?;
         let (running, leaving) = (*state == State::Running, reason == SnapshotReason::Suspend);
+        if running && leaving {
+            machine.sync().await;
+        }
         if running {
             machine.pause().await?;
         }
@@ -238,10 +171,7 @@ impl Task {
             machine.resume().await?;
         }
         let committing = async {
-            let (id, fingerprint) = (
-                SnapshotId::generate(),
-                host.hypervisor.fingerprint().clone(),
-            );
+            let (id, fingerprint) = (SnapshotId::generate(), machine.fingerprint().clone());
             let attributes = json!({
                 "kind": reason,
                 "snapshot": id,

@@ -13,6 +13,7 @@ use tokio::sync::{Notify, mpsc};
 use tracing::Instrument;
 
 use super::machine::Machine;
+use super::memory::Reservation;
 use super::registry::{Presence, Sandboxes};
 use crate::catalog::{
     Catalog, CatalogError, Operation, Ownership, Sandbox, Setback, SetbackReason, SnapshotReason,
@@ -54,6 +55,7 @@ pub(super) static PRESSURE_PAUSES: LazyLock<IntCounter> = LazyLock::new(|| {
 /// A sandbox that has a VM here.
 pub(super) struct Live {
     pub machine: Machine,
+    pub memory: Reservation,
     pub ownership: Ownership,
     /// Running or paused, as its tenant last asked.
     pub state: State,
@@ -201,6 +203,7 @@ impl Task {
             ownership,
             state,
             held,
+            ..
         }) = &self.live
         else {
             return Ok(());
@@ -230,6 +233,8 @@ impl Task {
         self.node.publish(self.id, None);
         if let Some(live) = self.live.take() {
             live.machine.stop().await;
+            drop(live.memory);
+            self.node.surroundings.population_changed();
         }
     }
 

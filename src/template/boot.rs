@@ -3,13 +3,8 @@
 //! The snapshot is restored once before it is recorded. That proves it, and shows
 //! which pages a first command needs.
 
-use std::fs::File;
-use std::io::Write;
-use std::os::fd::AsRawFd;
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde_json::json;
 
 use super::{DEFAULT_USER, Templates};
@@ -18,8 +13,8 @@ use crate::failure::{Code, Failure};
 use crate::guest::Event;
 use crate::guest::protocol::ProcessSpec;
 use crate::ids::ProcessId;
-use crate::sandbox::{Contents, Machine, Purpose, blocking};
-use crate::store::{Image, RootId, Snapshot};
+use crate::sandbox::{Contents, Machine, Purpose};
+use crate::store::{RootId, Snapshot};
 
 /// Leaves the programs that most sandboxes start with in the guest's page cache, which all of them share.
 const WARM_UP: &str = "python3 -c 'import json, os'; sync";
@@ -39,21 +34,11 @@ impl Templates {
             "template": release.name,
             "template_digest": release.digest,
             "shape": shape,
-            "fingerprint": host.hypervisor.fingerprint(),
+            "fingerprint": host.hypervisors.preferred().fingerprint(),
         });
         let disk = host.open(release.root).await?;
-        let kernel = in_memory(&disk, Image::Kernel, Vec::new()).await?;
-        let initramfs = in_memory(&disk, Image::Modules, self.agent.cpio.clone()).await?;
 
-        let mut machine = Machine::boot(
-            host,
-            author.clone(),
-            shape,
-            disk,
-            &path_of(&kernel),
-            &path_of(&initramfs),
-        )
-        .await?;
+        let mut machine = Machine::boot(host, author.clone(), shape, disk).await?;
         let saving = async {
             run(&machine, WARM_UP).await?;
             machine.pause().await?;
@@ -67,13 +52,15 @@ impl Templates {
         let (booted, upload) = saved?;
         host.catalog.commit_upload(&upload).await?;
 
-        let trial = Machine::restore(host, author.clone(), shape, booted.snapshot.clone()).await?;
-        let hot = run(&trial, FIRST_COMMAND).await.map(|()| trial.hot_pages());
+        let trial = self
+            .rehearse(release, shape, booted.snapshot.clone())
+            .await?;
+        let hot = trial.hot_pages();
         trial.stop().await;
         let contents = Contents {
             device_state: booted.snapshot.device_state().into(),
             base: Some(booted.snapshot),
-            hot: hot?,
+            hot,
             gather_hot: true,
             sequence: 2,
             attributes,
@@ -84,6 +71,43 @@ impl Templates {
             .add_boot(&release.digest, variant, written.snapshot.root(), &upload)
             .await?;
         Ok(written.snapshot.root())
+    }
+
+    /// A paused VM of the release that has run one command, so that the next finds its pages in memory.
+    pub async fn warm(&self, release: &Release, shape: Shape) -> Result<Machine, Failure> {
+        let booted = self
+            .host
+            .open(self.booted(release, shape, async {}).await?)
+            .await?;
+        self.rehearse(release, shape, booted).await
+    }
+
+    async fn rehearse(
+        &self,
+        release: &Release,
+        shape: Shape,
+        booted: Arc<Snapshot>,
+    ) -> Result<Machine, Failure> {
+        let hypervisor = self.host.hypervisors.preferred();
+        let machine = Machine::restore(
+            &self.host,
+            &**hypervisor,
+            self.author(&release.name),
+            shape,
+            booted,
+        )
+        .await?;
+        let rehearsing = async {
+            run(&machine, FIRST_COMMAND).await?;
+            machine.pause().await
+        };
+        match rehearsing.await {
+            Ok(()) => Ok(machine),
+            Err(failure) => {
+                machine.stop().await;
+                Err(failure)
+            }
+        }
     }
 }
 
@@ -119,37 +143,4 @@ async fn run(machine: &Machine, script: &str) -> Result<(), Failure> {
         ran = running => ran,
         how = machine.ended() => Err(Code::OperationFailed.because(how)),
     }
-}
-
-/// One image of `release` and then `suffix`, in a file that needs no disk space and no cleaning up.
-async fn in_memory(
-    release: &Arc<Snapshot>,
-    image: Image,
-    suffix: Vec<u8>,
-) -> Result<File, Failure> {
-    let release = release.clone();
-    blocking(move || {
-        let mut bytes = vec![
-            0;
-            release
-                .image_len(image)
-                .and_then(|len| len.try_into().ok())
-                .unwrap_or(0)
-        ];
-        release.read(image, 0, &mut bytes)?;
-        let writing = || -> std::io::Result<File> {
-            let mut file = File::from(memfd_create("thawbox-boot", MFdFlags::MFD_CLOEXEC)?);
-            file.write_all(&bytes)?;
-            file.write_all(&suffix)?;
-            Ok(file)
-        };
-        writing().map_err(|error| {
-            Code::Internal.because(format!("cannot hold the guest's kernel in memory: {error}"))
-        })
-    })
-    .await
-}
-
-fn path_of(file: &File) -> PathBuf {
-    format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()).into()
 }

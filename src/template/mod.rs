@@ -16,7 +16,7 @@ pub use reference::Reference;
 
 use crate::catalog::{Release, Shape};
 use crate::failure::{Code, Failure};
-use crate::guest::initramfs::AgentArchive;
+
 use crate::sandbox::{Author, Contents, Host};
 use crate::store::{FileSource, Image, PageSource, RootId};
 use crate::units::MIB;
@@ -32,16 +32,14 @@ pub const DEFAULT_SHAPE: Shape = Shape {
 
 pub struct Templates {
     host: Arc<Host>,
-    agent: AgentArchive,
     /// Lets creates that need the same boot share it.
     booting: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 impl Templates {
-    pub fn new(host: Arc<Host>, agent: AgentArchive) -> Self {
+    pub fn new(host: Arc<Host>) -> Self {
         Self {
             host,
-            agent,
             booting: Mutex::default(),
         }
     }
@@ -108,7 +106,13 @@ impl Templates {
         shape: Shape,
         before_boot: impl Future<Output = ()>,
     ) -> Result<RootId, Failure> {
-        let variant = json!([shape, self.host.hypervisor.fingerprint(), self.agent.digest]);
+        let hypervisor = self.host.hypervisors.preferred();
+        let variant = json!([
+            shape,
+            hypervisor.fingerprint(),
+            hypervisor.boot_settings(),
+            self.host.agent.digest
+        ]);
         let variant = blake3::hash(variant.to_string().as_bytes()).to_string();
         let known = || self.host.catalog.boot(&release.digest, &variant);
         if let Some(root) = known().await? {

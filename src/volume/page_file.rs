@@ -80,6 +80,14 @@ impl PageFile {
         Ok(())
     }
 
+    /// Starts an empty file with `bytes` of zeros.
+    pub fn put_zeros(&self, bytes: u64) {
+        let mut held = self.held.write();
+        for page in 0..PageIndex::containing(bytes).0 {
+            held.pages.insert(PageIndex(page));
+        }
+    }
+
     /// Fills `out` from `skip` bytes into the page, if the page is here.
     pub fn get(&self, index: PageIndex, skip: u64, out: &mut [u8]) -> io::Result<bool> {
         let held = self.held.read();

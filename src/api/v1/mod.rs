@@ -6,6 +6,7 @@ mod files;
 mod limits;
 mod operations;
 mod paging;
+mod pools;
 mod processes;
 mod sandboxes;
 mod snapshots;
@@ -62,6 +63,7 @@ pub fn routes() -> (Router<Arc<Fleet>>, utoipa::openapi::OpenApi) {
         routes!(snapshots::get, snapshots::delete),
         routes!(snapshots::memory),
         routes!(snapshots::disk),
+        routes!(pools::list, pools::set),
     ];
     let error = ContentBuilder::new()
         .schema(Some(Ref::from_schema_name("Error")))

@@ -131,7 +131,7 @@ fn result(sandbox_id: SandboxId, action: &Action, outcome: Outcome) -> Operation
         added_bytes,
     });
     let action = match action {
-        Action::Create => "start",
+        Action::Create { .. } => "start",
         Action::Pause => "pause",
         Action::Suspend => "suspend",
         Action::Wake { .. } => "wake",
@@ -267,6 +267,8 @@ pub async fn suspend(
 #[serde(deny_unknown_fields)]
 pub struct WakeSandbox {
     node: Option<String>,
+    /// Boots a suspended sandbox from its disk, without its memory and processes.
+    cold_boot: Option<bool>,
 }
 
 /// Undo a pause or a suspend
@@ -284,6 +286,7 @@ pub async fn wake(
         id,
         Action::Wake {
             node: limits::name("node", body.node)?,
+            cold_boot: body.cold_boot.unwrap_or(false),
         },
         patience,
     )

@@ -15,7 +15,7 @@ use crate::api::extract::{Patience, Posted, Query};
 use crate::api::{Node, Result};
 use crate::catalog::{self, Caller, Metadata, Shape, State};
 use crate::failure::Failure;
-use crate::fleet::{NewSandbox, Origin};
+use crate::fleet::{NewSandbox, Origin, WantedShape};
 use crate::ids::{SandboxId, SnapshotId};
 
 #[derive(Deserialize, ToSchema)]
@@ -24,6 +24,8 @@ pub struct CreateSandbox {
     /// `name`, `name:tag` or `name@sha256:DIGEST`. Give this or `snapshot`.
     template: Option<String>,
     snapshot: Option<SnapshotId>,
+    /// Boots the snapshot's disk, without its memory and processes.
+    cold_boot: Option<bool>,
     name: Option<String>,
     env: Option<BTreeMap<String, String>>,
     #[schema(value_type = Option<Object>)]
@@ -40,21 +42,40 @@ pub struct CreateSandbox {
 
 #[derive(Default, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct WantedResources {
+pub struct WantedResources {
     vcpu: Option<i64>,
     memory_mib: Option<i64>,
     disk_mib: Option<i64>,
 }
 
+impl WantedResources {
+    pub fn check(self) -> Result<WantedShape> {
+        let size = |field, value: Option<i64>, range| {
+            value
+                .map(|value| limits::number(field, value, range))
+                .transpose()
+        };
+        Ok(WantedShape {
+            vcpu: size("resources.vcpu", self.vcpu, 1..=32)?,
+            memory_mib: size("resources.memory_mib", self.memory_mib, 256..=65536)?,
+            disk_mib: size("resources.disk_mib", self.disk_mib, 1..=131_072)?,
+        })
+    }
+}
+
 impl CreateSandbox {
     fn check(self) -> Result<NewSandbox> {
+        let cold_boot = self.cold_boot.unwrap_or(false);
         let origin = match (self.template, self.snapshot) {
+            (Some(_), None) if cold_boot => {
+                return Err(Failure::invalid("cold_boot", "it needs a snapshot").into());
+            }
             (Some(template), None) => Origin::Template(
                 template
                     .parse()
                     .map_err(|problem| Failure::invalid("template", problem))?,
             ),
-            (None, Some(snapshot)) => Origin::Snapshot(snapshot),
+            (None, Some(id)) => Origin::Snapshot { id, cold_boot },
             (Some(_), Some(_)) => {
                 return Err(Failure::invalid(
                     "snapshot",
@@ -84,20 +105,12 @@ impl CreateSandbox {
         );
         limits::env(&env)?;
         limits::metadata(&metadata)?;
-        let resources = self.resources.unwrap_or_default();
-        let size = |field, value: Option<i64>, range| {
-            value
-                .map(|value| limits::number(field, value, range))
-                .transpose()
-        };
         Ok(NewSandbox {
             origin,
             name: limits::name("name", self.name)?,
             env,
             metadata,
-            vcpu: size("resources.vcpu", resources.vcpu, 1..=32)?,
-            memory_mib: size("resources.memory_mib", resources.memory_mib, 256..=65536)?,
-            disk_mib: size("resources.disk_mib", resources.disk_mib, 1..=131_072)?,
+            shape: self.resources.unwrap_or_default().check()?,
             node: limits::name("node", self.node)?,
         })
     }

@@ -130,6 +130,7 @@ impl Server {
             Request::File { user, path, action } => {
                 return files::act(&user, &path, action, connection);
             }
+            Request::Sync => nix::unistd::sync(),
             Request::SetClock { unix_nanos } => {
                 identity::set_clock(Duration::from_nanos(unix_nanos))?;
             }

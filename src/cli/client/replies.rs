@@ -93,6 +93,19 @@ pub struct Resources {
 }
 
 #[derive(Deserialize)]
+pub struct Pool {
+    pub node: String,
+    pub template: String,
+    pub resources: Resources,
+    pub min: u64,
+    pub max: u64,
+    pub target: u64,
+    pub depth: u64,
+    pub hits: u64,
+    pub misses: u64,
+}
+
+#[derive(Deserialize)]
 pub struct Snapshot {
     pub id: SnapshotId,
     pub sandbox_id: Option<SandboxId>,

@@ -138,6 +138,8 @@ fn command(name: &str, data_dir: &Path, demo: &Demo, workspace: &Workspace) -> R
     command
         .env("THAWBOX_ADMIN_KEY", workspace.key())
         .args(["serve", "--listen=127.0.0.1:0", "--log-format=text"])
+        // Filling a pool would fetch bytes that belong to no step.
+        .arg("--pool-limit=0")
         .args(["--node-name", name])
         .args(["--store", &directory_url(&shared.join("store"))?])
         .arg(format!(

@@ -1,0 +1,51 @@
+//! The sizes that operators have set for warm pools. Each applies to every node.
+
+use sqlx::query;
+
+use super::rows::{Row, json};
+use super::{Catalog, Result, Shape};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PoolKey {
+    /// With its tag or digest.
+    pub template: String,
+    pub shape: Shape,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PoolSize {
+    pub min: u32,
+    pub max: u32,
+}
+
+impl Catalog {
+    pub async fn pool_sizes(&self) -> Result<Vec<(PoolKey, PoolSize)>> {
+        let rows = query("SELECT * FROM pools").fetch_all(&self.pool).await?;
+        rows.iter()
+            .map(|row| {
+                let key = PoolKey {
+                    template: row.text("template")?,
+                    shape: row.json("shape_json")?,
+                };
+                Ok((
+                    key,
+                    PoolSize {
+                        min: row.number("min_size")?,
+                        max: row.number("max_size")?,
+                    },
+                ))
+            })
+            .collect()
+    }
+
+    pub async fn set_pool_size(&self, key: &PoolKey, size: PoolSize) -> Result<()> {
+        query("INSERT INTO pools VALUES ($1, $2, $3, $4) ON CONFLICT (template, shape_json) DO UPDATE SET min_size = $3, max_size = $4")
+            .bind(&key.template)
+            .bind(json(&key.shape))
+            .bind(i64::from(size.min))
+            .bind(i64::from(size.max))
+            .execute(&self.pool)
+            .await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,108 @@
+//! A live VM with its network and volumes.
+
+mod footing;
+mod save;
+mod start;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::timeout;
+
+pub use save::{Purpose, Unsaved, WORTH_SPILLING};
+
+use super::host::Author;
+use crate::failure::{Code, Failure};
+use crate::guest::protocol::{AGENT_PORT, Request};
+use crate::guest::{Agent, AgentError};
+use crate::net::Namespace;
+use crate::store::{Image, PageIndex};
+use crate::vmm::{Fingerprint, Vm};
+use crate::volume::Volume;
+use footing::Footing;
+
+/// For what is worth asking of a guest, but not worth failing for.
+const COURTESY_DEADLINE: Duration = Duration::from_secs(10);
+
+pub struct Machine {
+    vm: Box<dyn Vm>,
+    fingerprint: Fingerprint,
+    on: Footing,
+    author: Author,
+    /// The connection of the last hand-over, which saves a pooled VM's next one its handshake.
+    standby: parking_lot::Mutex<Option<Agent>>,
+    roots_written: u64,
+    spilled_bytes: u64,
+}
+
+impl Machine {
+    pub fn fingerprint(&self) -> &Fingerprint {
+        &self.fingerprint
+    }
+
+    /// Has a running guest write its files to its disk, which is all that a cold boot would keep.
+    pub async fn sync(&self) {
+        let syncing = timeout(COURTESY_DEADLINE, async {
+            self.agent().await?.perform(&Request::Sync).await
+        });
+        if !matches!(syncing.await, Ok(Ok(()))) {
+            tracing::warn!("the guest did not sync its files; they are safe in its memory");
+        }
+    }
+
+    pub async fn agent(&self) -> Result<Agent, AgentError> {
+        Ok(Agent::new(Box::new(
+            self.on.network.connect(AGENT_PORT).await?,
+        )))
+    }
+
+    pub fn network(&self) -> Arc<Namespace> {
+        self.on.network.clone()
+    }
+
+    pub fn unsaved(&self) -> Arc<Unsaved> {
+        self.on.unsaved.clone()
+    }
+
+    /// The pages that it needed first.
+    pub fn hot_pages(&self) -> Vec<(Image, PageIndex)> {
+        self.on.volumes().flat_map(Volume::first_reads).collect()
+    }
+
+    pub async fn pause(&self) -> Result<(), Failure> {
+        self.vm
+            .pause()
+            .await
+            .map_err(|error| self.on.explain(error.into()))
+    }
+
+    pub async fn resume(&self) -> Result<(), Failure> {
+        self.vm.resume().await?;
+        // A guest that does not answer runs all the same, only late.
+        let setting = timeout(COURTESY_DEADLINE, async {
+            self.agent().await?.set_clock().await
+        });
+        if !matches!(setting.await, Ok(Ok(()))) {
+            tracing::warn!("the guest did not take the time after a pause");
+        }
+        Ok(())
+    }
+
+    pub fn set_frozen(&self, frozen: bool) {
+        self.vm.set_frozen(frozen);
+    }
+
+    /// Waits for the VM to die, and says why it did. Cancel-safe.
+    pub async fn ended(&self) -> String {
+        self.on
+            .explain(Code::OperationFailed.because(self.vm.ended().await))
+            .message
+    }
+
+    pub async fn stop(self) {
+        // The guest must be past noticing before its waiting requests fail.
+        self.vm.set_frozen(true);
+        self.on.disk.close();
+        self.vm.kill().await;
+    }
+}

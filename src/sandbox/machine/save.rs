@@ -1,0 +1,156 @@
+//! How a machine becomes a snapshot.
+//!
+//! Captured memory and disk writes are kept until a commit holds them, so a save
+//! that fails at any point leaves the machine whole.
+
+use std::io;
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::Machine;
+use crate::catalog::Upload;
+use crate::failure::{Code, Failure};
+use crate::sandbox::host::Contents;
+use crate::store::{Image, Page, PageIndex, Snapshot, Written};
+use crate::units::MIB;
+use crate::vmm::PageSink;
+use crate::volume::{Claim, Disk, Frozen, PageFile};
+
+/// Less than this frees too little to be worth a root in the bucket.
+pub const WORTH_SPILLING: u64 = MIB;
+
+/// What a snapshot is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// It will probably never wake, so it should add as little as it can.
+    Keep,
+    /// It will wake, perhaps far from its cache, so its hot pages are stored together.
+    Wake,
+}
+
+/// What only this node has.
+pub struct Unsaved {
+    pub(super) disk: Arc<Disk>,
+    pub(super) memory: Arc<PageFile>,
+}
+
+impl Unsaved {
+    pub fn bytes(&self) -> u64 {
+        self.disk.unsaved_bytes() + self.memory.bytes()
+    }
+}
+
+impl PageSink for Unsaved {
+    fn put(&self, first: PageIndex, pages: &[Page]) -> io::Result<()> {
+        self.memory.put(first, pages)
+    }
+}
+
+/// The device state and the disk of one pause. Its memory is in [`Unsaved`].
+pub struct Capture {
+    device_state: Vec<u8>,
+    disk: Frozen,
+}
+
+impl Machine {
+    /// Takes the state of a paused guest. What does not fit on the disk at once goes to the bucket in parts.
+    pub async fn capture(&mut self) -> Result<Capture, Failure> {
+        loop {
+            self.make_room_to_capture().await?;
+            match self
+                .vm
+                .capture(self.on.unsaved.clone())
+                .await
+                .map_err(Failure::from)
+            {
+                Ok(device_state) => {
+                    return Ok(Capture {
+                        device_state,
+                        disk: self.on.unsaved.disk.freeze(),
+                    });
+                }
+                Err(full)
+                    if full.code == Code::CapacityUnavailable
+                        && self.on.unsaved.bytes() >= WORTH_SPILLING =>
+                {
+                    self.spill().await?;
+                }
+                Err(failure) => return Err(failure),
+            }
+        }
+    }
+
+    /// Worth calling before a pause too, which would hang behind a write that waits for room.
+    pub async fn make_room_to_capture(&mut self) -> Result<(), Failure> {
+        if self.on.host.make_room(Claim::DiskWrite).is_err()
+            && self.on.unsaved.bytes() >= WORTH_SPILLING
+        {
+            self.spill().await?;
+        }
+        Ok(self.on.host.make_room(Claim::Capture)?)
+    }
+
+    /// Writes a capture to the bucket. Once that is committed, pass it to [`Self::committed`].
+    pub async fn upload(
+        &mut self,
+        capture: Capture,
+        purpose: Purpose,
+        attributes: serde_json::Value,
+    ) -> Result<(Written, Upload), Failure> {
+        let contents = Contents {
+            device_state: capture.device_state,
+            hot: self.hot_pages(),
+            gather_hot: purpose == Purpose::Wake,
+            attributes,
+            ..self.changes(capture.disk)
+        };
+        let (mut written, upload) = self.on.host.write(&self.author, contents).await?;
+        written.added_bytes += self.spilled_bytes;
+        Ok((written, upload))
+    }
+
+    /// Lets go of what `snapshot` now holds.
+    pub fn committed(&mut self, snapshot: Arc<Snapshot>) {
+        // Freeing a large file takes a while.
+        tokio::task::block_in_place(|| {
+            self.on.unsaved.disk.rebase(snapshot);
+            self.on.unsaved.memory.clear();
+        });
+        self.spilled_bytes = 0;
+    }
+
+    /// Frees the node's disk of what is unsaved, with no need for a pause or for room.
+    /// The root that takes it has no device state: it can never wake, but the next snapshot builds on it.
+    pub async fn spill(&mut self) -> Result<(), Failure> {
+        let disk = self.on.unsaved.disk.freeze();
+        let contents = Contents {
+            attributes: json!({ "kind": "spill" }),
+            ..self.changes(disk)
+        };
+        let (written, upload) = self.on.host.write(&self.author, contents).await?;
+        self.on.host.catalog.commit_upload(&upload).await?;
+        let spilled_bytes = self.spilled_bytes + written.added_bytes;
+        self.committed(written.snapshot);
+        self.spilled_bytes = spilled_bytes;
+        Ok(())
+    }
+
+    fn changes(&mut self, disk: Frozen) -> Contents {
+        self.roots_written += 1;
+        let unsaved = &self.on.unsaved;
+        Contents {
+            base: Some(unsaved.disk.base()),
+            images: vec![
+                (
+                    Image::Memory,
+                    u64::from(self.on.shape.memory_mib) * MIB,
+                    unsaved.memory.clone(),
+                ),
+                (Image::Disk, unsaved.disk.len(), Arc::new(disk)),
+            ],
+            sequence: self.roots_written,
+            ..Contents::default()
+        }
+    }
+}
