@@ -6,3 +6,8 @@
 mod harness;
 
 mod cli;
+mod fork;
+mod forwarding;
+mod lifecycle;
+mod snapshots;
+mod wake;

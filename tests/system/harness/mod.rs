@@ -4,6 +4,7 @@
 //! [`Sandbox`] through one of them. Dropping these undoes all that they started.
 
 mod api;
+mod disk;
 mod fleet;
 mod keeper;
 mod minio;
@@ -20,13 +21,14 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 pub use api::{Api, Call, Json, Reply, failure, succeeded};
+pub use disk::SmallDisk;
 pub use fleet::Fleet;
 pub use keeper::Keeper;
 pub use node::Node;
 pub use proxy::Link;
 pub use sandbox::Sandbox;
 pub use scratch::{mounts_under, vms_under};
-pub use stream::{Event, Session, Socket, output};
+pub use stream::{Event, Session, output};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_thawbox");
 /// The operator's key of every fleet.
@@ -34,7 +36,7 @@ pub const API_KEY: &str = "the-key-of-the-system-tests";
 pub const MIB: u64 = 1 << 20;
 
 /// Long enough that only a hang reaches it, even on a loaded machine.
-pub const PATIENCE: Duration = Duration::from_secs(240);
+pub const PATIENCE: Duration = Duration::from_secs(180);
 
 /// Polls until `probe` has a value.
 #[track_caller]
