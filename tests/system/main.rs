@@ -6,8 +6,16 @@
 mod harness;
 
 mod cli;
+mod commands;
+mod compatibility;
+mod files;
 mod fork;
 mod forwarding;
+mod guest;
+mod input;
 mod lifecycle;
+mod operating;
+mod paging;
 mod snapshots;
+mod streams;
 mod wake;
