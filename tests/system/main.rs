@@ -2,12 +2,12 @@
 
 #![allow(clippy::unwrap_used)]
 
-#[allow(dead_code, unused_imports)]
 mod harness;
 
 mod cli;
 mod commands;
 mod compatibility;
+mod corruption;
 mod files;
 mod fork;
 mod forwarding;
@@ -16,6 +16,10 @@ mod input;
 mod lifecycle;
 mod operating;
 mod paging;
+mod pressure;
+mod s3;
 mod snapshots;
+mod starting;
+mod stopping;
 mod streams;
 mod wake;

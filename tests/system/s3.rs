@@ -1,0 +1,90 @@
+//! The bucket: both ways to address it, and what happens while it is away.
+
+use std::thread;
+
+use crate::harness::{Fleet, Json, Keeper, Link, MIB, failure, wait_until};
+
+#[test]
+fn both_addressing_styles_reach_one_bucket_with_plain_bodies() {
+    let fleet = Fleet::on_s3();
+    let (by_path, by_host) = (fleet.start("a"), fleet.virtual_hosted_node("b").start());
+    let sandbox = by_path.create();
+    sandbox.upload_noise("by-path", 8 * MIB);
+    sandbox.act("suspend");
+    let sandbox = sandbox.wake_on(&by_host);
+    sandbox.upload_noise("by-host", 8 * MIB);
+    sandbox.act("suspend");
+    let sandbox = sandbox.wake_on(&by_path);
+    sandbox.assert_noise("by-path", 8 * MIB);
+    sandbox.assert_noise("by-host", 8 * MIB);
+
+    let heads = fleet.proxy().heads();
+    for method in ["get", "put"] {
+        for (path, host) in [
+            ("/sessions/fleet/", "127.0.0.1"),
+            ("/fleet/", "sessions.minio.test"),
+        ] {
+            let (line, host) = (format!("{method} {path}"), format!("\nhost: {host}:"));
+            let seen = |head: &String| head.starts_with(&line) && head.contains(&host);
+            assert!(heads.iter().any(seen), "no `{line}` with `{host}`");
+        }
+    }
+    for head in heads {
+        assert!(
+            !head.contains("chunked") && !head.contains("streaming-"),
+            "{head}"
+        );
+    }
+}
+
+#[test]
+fn a_suspend_without_the_bucket_leaves_the_sandbox_whole_and_a_later_one_works() {
+    let fleet = Fleet::on_s3();
+    let (a, b) = (fleet.start("a"), fleet.start("b"));
+    let sandbox = a.create();
+    let mut keeper = Keeper::start(&sandbox);
+    keeper.note(&sandbox, "before");
+    sandbox.upload_noise("before", 4 * MIB);
+    sandbox.sh("sync");
+
+    fleet.proxy().set(Link::Down);
+    let (code, error) = failure(sandbox.attempt("suspend"));
+    assert_eq!(code, "service_unavailable", "{error}");
+    assert_eq!(sandbox.info().text("state"), "running");
+    assert!(a.api.list(&sandbox.path("/snapshots")).is_empty());
+    assert!(a.api.metric("thawbox_store_request_errors_total", &[]) > 0);
+
+    fleet.proxy().set(Link::Up);
+    keeper.note(&sandbox, "after");
+    sandbox.upload_noise("after", MIB);
+    sandbox.act("suspend");
+
+    // The later snapshot must also hold what the failed one had captured.
+    let sandbox = sandbox.wake_on(&b);
+    keeper.assert_alive_in(&sandbox);
+    sandbox.drop_caches();
+    sandbox.assert_noise("before", 4 * MIB);
+    sandbox.assert_noise("after", MIB);
+}
+
+#[test]
+fn a_guest_waits_for_a_page_while_the_bucket_is_away() {
+    let fleet = Fleet::on_s3();
+    let (a, b) = (fleet.start("a"), fleet.start("b"));
+    let sandbox = a.create();
+    sandbox.upload_noise("data", 16 * MIB);
+    sandbox.drop_caches();
+    sandbox.act("suspend");
+    let sandbox = sandbox.wake_on(&b);
+
+    fleet.proxy().set(Link::Down);
+    thread::scope(|scope| {
+        let reader = scope.spawn(|| sandbox.assert_noise("data", 16 * MIB));
+        wait_until("the node to give up a request and try again", || {
+            b.api.metric("thawbox_store_request_errors_total", &[]) >= 2
+        });
+        assert!(!reader.is_finished());
+        fleet.proxy().set(Link::Up);
+    });
+    assert!(!sandbox.sh("sudo dmesg").contains("I/O error"));
+}
