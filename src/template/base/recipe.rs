@@ -26,6 +26,7 @@ pub const MODULES: &[&str] = &[
     "virtio_blk",
     "virtio_net",
     "virtio_rng",
+    "virtio_balloon",
     "crc32c_generic",
     "ext4",
     "fuse",
