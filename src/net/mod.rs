@@ -4,6 +4,7 @@
 //! outlive the processes that use it, and the host's own network is never touched.
 
 mod setup;
+mod shaping;
 mod stream;
 
 use std::fs::File;
@@ -18,10 +19,12 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use crate::guest::protocol::GUEST_ADDRESS;
+pub use setup::give_tap_to;
 pub use stream::GuestStream;
 
-/// Snapshots remember both addresses, so they can never change.
-pub const GUEST_MAC: [u8; 6] = [0x02, 0, 192, 0, 0, 2];
+/// Snapshots remember this name and both addresses, so they can never change.
+pub const TAP: &str = "tap0";
+const GUEST_MAC: [u8; 6] = [0x02, 0, 192, 0, 0, 2];
 const GATEWAY_MAC: [u8; 6] = [0x02, 0, 192, 0, 0, 1];
 
 /// How long sent bytes may go unacknowledged, as they do while a guest is paused.
@@ -30,6 +33,10 @@ const UNACKNOWLEDGED_MS: u32 = i32::MAX.unsigned_abs();
 
 /// What lies here unread when a guest leaves must still be in its journal, which keeps a few MiB.
 const RECEIVE_BUFFER_BYTES: u32 = 256 << 10;
+
+pub fn guest_mac() -> String {
+    GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":")
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum NetError {
@@ -43,7 +50,6 @@ pub enum NetError {
 
 pub struct Namespace {
     handle: Arc<File>,
-    tap: File,
     severed: CancellationToken,
 }
 
@@ -57,16 +63,15 @@ impl Namespace {
                 .and_then(|()| File::open("/proc/thread-self/ns/net"))
                 .map_err(NetError::Namespace)?;
             setup::tune_kernel().map_err(NetError::Configure)?;
-            let tap = setup::create_tap().map_err(NetError::Tap)?;
+            setup::create_tap().map_err(NetError::Tap)?;
             let configuring = setup::configure_links().map_err(NetError::Configure)?;
-            Ok((handle, tap, configuring))
+            Ok((handle, configuring))
         };
         let furnished = on_own_thread(furnish).await;
-        let (handle, tap, configuring) = furnished.map_err(NetError::Namespace)??;
+        let (handle, configuring) = furnished.map_err(NetError::Namespace)??;
         configuring.await.map_err(NetError::Configure)?;
         Ok(Arc::new(Self {
             handle: Arc::new(handle),
-            tap,
             severed: CancellationToken::new(),
         }))
     }
@@ -97,9 +102,14 @@ impl Namespace {
         self.handle.as_fd()
     }
 
-    /// The guest's end of the tap. Its frames start with a virtio-net header.
-    pub fn tap(&self) -> BorrowedFd<'_> {
-        self.tap.as_fd()
+    /// Slows what is sent to the guest, for a hypervisor that cannot.
+    pub async fn limit_rate_to_guest(&self, bytes_per_second: u64) -> io::Result<()> {
+        let runtime = tokio::runtime::Handle::current();
+        let opening = self.inside(move || {
+            let _reactor = runtime.enter();
+            shaping::limit(bytes_per_second)
+        });
+        opening.await?.await
     }
 
     /// A socket stays in the namespace in which it was opened.
@@ -160,6 +170,22 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_rate_limit_is_a_token_bucket_on_the_tap() {
+        let namespace = Namespace::create().await.unwrap();
+        namespace.limit_rate_to_guest(5_000_000).await.unwrap();
+        let show = || {
+            std::process::Command::new("tc")
+                .args(["qdisc", "show", "dev", TAP])
+                .output()
+        };
+        let shown = String::from_utf8(namespace.inside(show).await.unwrap().stdout).unwrap();
+        assert!(
+            shown.contains("tbf") && shown.contains("rate 40Mbit"),
+            "{shown}"
+        );
+    }
+
+    #[tokio::test]
     async fn a_server_on_the_host_is_out_of_reach() {
         let server = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = server.local_addr().unwrap();
@@ -172,7 +198,8 @@ mod tests {
     #[tokio::test]
     async fn a_connect_goes_to_the_guests_mac_and_waits_until_severed() {
         let namespace = Namespace::create().await.unwrap();
-        let mut tap = namespace.tap.try_clone().unwrap();
+        let opening = namespace.inside(|| Ok(File::from(setup::open_tap()?)));
+        let mut tap = opening.await.unwrap();
         let guest = async {
             let first_frame = on_own_thread(move || {
                 let mut frame = [0; 256];

@@ -3,21 +3,22 @@
 //! Everything here acts on the namespace of the calling thread, which must
 //! already have left the host's.
 
-use std::fs::{self, File};
-use std::io;
 use std::net::Ipv4Addr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::{fs, io, thread};
 
+use nix::fcntl::{OFlag, open};
 use nix::net::if_::if_nametoindex;
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::stat::Mode;
 use rtnetlink::packet_route::route::{RouteScope, RouteType};
 use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder};
 
-use super::{GATEWAY_MAC, GUEST_MAC};
+use super::{GATEWAY_MAC, GUEST_MAC, TAP};
 use crate::guest::protocol::{GATEWAY_ADDRESS, GUEST_ADDRESS, PREFIX_LENGTH};
 
-const TAP: &str = "tap0";
-
 nix::ioctl_write_ptr_bad!(attach_tap, libc::TUNSETIFF, libc::ifreq);
+nix::ioctl_write_int_bad!(set_owner, libc::TUNSETOWNER);
 nix::ioctl_write_int_bad!(set_persistent, libc::TUNSETPERSIST);
 
 pub fn tune_kernel() -> io::Result<()> {
@@ -34,17 +35,40 @@ pub fn tune_kernel() -> io::Result<()> {
     }
 }
 
-pub fn create_tap() -> io::Result<File> {
-    let tap = File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/net/tun")?;
+/// Makes the tap and leaves it free, since only one descriptor can be attached to it.
+pub fn create_tap() -> io::Result<()> {
+    let creating = thread::Builder::new().spawn(|| {
+        // In a table of its own, the descriptor cannot be kept open by another thread's fork.
+        unshare(CloneFlags::CLONE_FILES)?;
+        let tap = open_tap()?;
+        // A persistent tap outlives this descriptor, and goes with its namespace.
+        // SAFETY: this request takes an integer and touches none of our memory.
+        unsafe { set_persistent(tap.as_raw_fd(), 1) }.map(drop)
+    })?;
+    Ok(creating
+        .join()
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
+}
+
+/// Lets `uid` attach to the tap. It only makes system calls, so a forked child may use it.
+pub fn give_tap_to(uid: u32) -> nix::Result<()> {
+    let tap = open_tap()?;
+    // SAFETY: this request takes an integer and touches none of our memory.
+    unsafe { set_owner(tap.as_raw_fd(), uid.cast_signed()) }.map(drop)
+}
+
+pub fn open_tap() -> nix::Result<OwnedFd> {
+    let tap = open(
+        c"/dev/net/tun",
+        OFlag::O_RDWR | OFlag::O_CLOEXEC,
+        Mode::empty(),
+    )?;
     // The header lets segments of 64 KiB cross the tap whole.
     let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
     let mut request = libc::ifreq {
         ifr_name: [0; libc::IFNAMSIZ],
         ifr_ifru: libc::__c_anonymous_ifr_ifru {
-            ifru_flags: flags.try_into().map_err(io::Error::other)?,
+            ifru_flags: flags.try_into().map_err(|_| nix::Error::EINVAL)?,
         },
     };
     for (slot, byte) in request.ifr_name.iter_mut().zip(TAP.bytes()) {
@@ -52,10 +76,6 @@ pub fn create_tap() -> io::Result<File> {
     }
     // SAFETY: the kernel reads and updates one `ifreq`, which outlives the call.
     unsafe { attach_tap(tap.as_raw_fd(), &raw mut request) }?;
-    // A persistent tap goes with its namespace, in the background. Any other is
-    // removed by its last `close`, which would block for tens of milliseconds.
-    // SAFETY: this request takes an integer and touches none of our memory.
-    unsafe { set_persistent(tap.as_raw_fd(), 1) }?;
     Ok(tap)
 }
 

@@ -1,12 +1,24 @@
-//! What the host's processor offers a guest.
+//! What the host offers a guest: its processor, KVM, and installed programs.
 
 use std::fs::{self, File};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::path::PathBuf;
 use std::time::Duration;
-use std::{io, thread};
+use std::{env, io, thread};
 
+use nix::errno::Errno;
 use nix::time::{ClockId, clock_gettime};
 
+nix::ioctl_write_int_bad!(create_vm, nix::request_code_none!(0xae, 1));
+
+pub fn on_path(program: &str) -> Option<PathBuf> {
+    let folders = env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin".into());
+    let mut candidates = env::split_paths(&folders).map(|folder| folder.join(program));
+    candidates.find(|candidate| candidate.is_file())
+}
+
 pub struct Cpu {
+    pub vendor: String,
     pub model: String,
     virtualises: bool,
 }
@@ -16,13 +28,26 @@ impl Cpu {
         Ok(Self::parse(&fs::read_to_string("/proc/cpuinfo")?))
     }
 
-    /// Some hosts offer `/dev/kvm` with no hardware behind it, and guests hang there.
-    pub fn runs_kvm(&self) -> bool {
-        let device = || File::options().read(true).write(true).open("/dev/kvm");
-        self.virtualises && device().is_ok()
+    /// Why KVM cannot run guests here, if it cannot.
+    pub fn check_kvm(&self) -> Result<(), String> {
+        // Some hosts offer `/dev/kvm` with no hardware behind it, and guests hang there.
+        if !self.virtualises {
+            return Err("the processor has neither the vmx nor the svm flag".into());
+        }
+        let opened = File::options().read(true).write(true).open("/dev/kvm");
+        let device = opened.map_err(|error| format!("/dev/kvm does not open: {error}"))?;
+        // This fails if another hypervisor holds the processor's extensions.
+        loop {
+            // SAFETY: the request takes an integer, and returns a descriptor that nothing else owns.
+            match unsafe { create_vm(device.as_raw_fd(), 0).map(|vm| OwnedFd::from_raw_fd(vm)) } {
+                Ok(_) => return Ok(()),
+                Err(Errno::EINTR) => {}
+                Err(error) => return Err(format!("/dev/kvm makes no VM: {error}")),
+            }
+        }
     }
 
-    fn parse(cpuinfo: &str) -> Self {
+    pub fn parse(cpuinfo: &str) -> Self {
         let field = |name| {
             let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
             let found = fields.find(|(key, _)| key.trim() == name);
@@ -31,6 +56,7 @@ impl Cpu {
         let (vendor, family, model) = (field("vendor_id"), field("cpu family"), field("model"));
         let mut flags = field("flags").split(' ');
         Self {
+            vendor: vendor.into(),
             model: format!("{vendor} family {family} model {model}"),
             virtualises: flags.any(|flag| flag == "vmx" || flag == "svm"),
         }
@@ -72,7 +98,7 @@ mod tests {
             ))
         };
         assert!(cpu("fpu svm").virtualises);
-        assert!(!cpu("fpu svm_lock").runs_kvm());
+        assert!(cpu("fpu svm_lock").check_kvm().is_err());
         assert_eq!(cpu("").model, "AuthenticAMD family 25 model 17");
     }
 }

@@ -10,6 +10,7 @@ use std::{fs, io};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
+use super::confine::Cgroup;
 use super::pidfd::PidFd;
 
 const RECORD: &str = "pid";
@@ -19,7 +20,7 @@ pub(super) fn record(run_dir: &Path, pid: Pid) -> io::Result<()> {
     fs::write(run_dir.join(RECORD), identity(pid)?)
 }
 
-/// Kills the hypervisor recorded in a VM's folder, if it lives, and removes the folder.
+/// Kills the hypervisor recorded in a VM's folder, if it lives, and removes its cgroups and the folder.
 pub fn clear_leftovers(run_dir: &Path) -> io::Result<()> {
     if let Some(process) = recorded_process(run_dir)? {
         process.signal(Signal::SIGKILL)?;
@@ -28,6 +29,7 @@ pub fn clear_leftovers(run_dir: &Path) -> io::Result<()> {
             tracing::warn!(folder = %run_dir.display(), "a killed hypervisor is slow to exit");
         }
     }
+    drop(Cgroup::recorded(run_dir));
     unless_gone(fs::remove_dir_all(run_dir)).map(drop)
 }
 

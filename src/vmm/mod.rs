@@ -4,7 +4,9 @@
 //! opens them itself. This process serves those files, and one that is killed
 //! while it waits for its own answer can never exit.
 
+mod confine;
 mod fingerprint;
+mod firecracker;
 mod host;
 mod leftovers;
 mod limits;
@@ -12,8 +14,10 @@ mod pidfd;
 mod process;
 mod qemu;
 mod selection;
+mod waiting;
 
 use std::io;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,10 +31,37 @@ pub use leftovers::clear_leftovers;
 pub use limits::{Limits, memory_overhead_mib};
 pub use selection::{Choice, Hypervisors, Options, select};
 
+/// What every guest's kernel is told. The watchdog would dirty an idle guest's pages,
+/// and one huge page would fetch and dirty 2 MiB for the sake of a byte.
+const KERNEL_LINE: &str = "console=ttyS0 quiet panic=-1 nowatchdog transparent_hugepage=madvise";
+
 #[derive(Debug, thiserror::Error)]
 pub enum VmError {
-    #[error("this build has no Firecracker driver: choose the hypervisor `qemu` or `auto`")]
+    #[error("Firecracker needs KVM, but {0}: use a host that has it, or pass --vmm qemu")]
+    NoKvm(String),
+    #[error("there is no `firecracker` on PATH: install 1.16.1 or later, or pass --firecracker")]
     NoFirecracker,
+    #[error("{path} is Firecracker {version}, but 1.16.1 or later is needed")]
+    OldFirecracker { path: PathBuf, version: String },
+    #[error(
+        "there is no jailer of version {version} for {path}: put one beside it, or pass --jailer"
+    )]
+    NoJailer { path: PathBuf, version: String },
+    #[error("cannot use {path} as {name}: {reason}")]
+    Unusable {
+        path: PathBuf,
+        name: &'static str,
+        reason: String,
+    },
+    #[error("cannot read the CPU template {path}, which must be a JSON object: {cause}")]
+    CpuTemplate { path: PathBuf, cause: io::Error },
+    #[error("--first-vm-uid must be from {} to {}", .0.start(), .0.end())]
+    FirstUid(RangeInclusive<u32>),
+    #[error(
+        "cannot limit VMs with cgroups: {0}; run as root, under systemd with Delegate=yes, \
+         and in a container with /sys/fs/cgroup writable"
+    )]
+    Cgroups(io::Error),
     #[error("cannot run {program}: {cause}; install the package {package}")]
     NotInstalled {
         program: &'static str,
@@ -81,7 +112,7 @@ pub struct VmSpec {
     pub memory_mib: u32,
     pub disk: PathBuf,
     pub network: Arc<Namespace>,
-    /// An empty folder for the record by which [`clear_leftovers`] finds the VM.
+    /// An empty folder for the records by which [`clear_leftovers`] finds the VM.
     pub run_dir: PathBuf,
 }
 
@@ -101,6 +132,9 @@ pub trait Hypervisor: Send + Sync {
 
     /// Whether guests run without hardware isolation.
     fn emulated(&self) -> bool;
+
+    /// The binaries that it runs.
+    fn programs(&self) -> Vec<&Path>;
 
     /// Starts a kernel in zeroed memory.
     async fn boot(

@@ -25,7 +25,11 @@ const VALID_FOR: Duration = Duration::from_secs(3600);
 pub fn mount(mount_point: &Path, files: Arc<Files>) -> io::Result<fuser::BackgroundSession> {
     let mut config = fuser::Config::default();
     config.n_threads = Some(THREADS);
+    // Each hypervisor is a user of its own. The root folder's mode keeps all of them
+    // out, with everybody else, so a file is reached only where it is bound into a jail.
+    config.acl = fuser::SessionACL::All;
     config.mount_options = vec![
+        MountOption::DefaultPermissions,
         MountOption::FSName("thawbox".into()),
         MountOption::NoAtime,
         MountOption::NoDev,
@@ -51,7 +55,7 @@ impl Mount {
         let (kind, perm, size) = if inode == INodeNo::ROOT {
             (FileType::Directory, 0o700, 0)
         } else {
-            (FileType::RegularFile, 0o600, self.files.get(inode.0)?.len())
+            (FileType::RegularFile, 0o666, self.files.get(inode.0)?.len())
         };
         Some(FileAttr {
             ino: inode,
@@ -118,7 +122,7 @@ impl Filesystem for Mount {
         }
     }
 
-    /// Memory may be opened for writing too, as QEMU insists even for a private mapping.
+    /// Memory may be opened for writing too, as QEMU before 8.2 insists even for a private mapping.
     fn open(&self, _: &Request, inode: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
         let Some(file) = self.files.get(inode.0) else {
             return reply.error(Errno::ENOENT);

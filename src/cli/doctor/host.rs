@@ -2,10 +2,12 @@
 
 use std::env;
 use std::fs::File;
+use std::path::Path;
 
 use super::{Problem, Verdict};
 use crate::cli::config::Settings;
 use crate::template::base;
+use crate::vmm::{Hypervisor, Hypervisors};
 use crate::{guest, net};
 
 pub fn root() -> Result<String, Problem> {
@@ -16,6 +18,27 @@ pub fn root() -> Result<String, Problem> {
             "run this, and the node, with sudo",
         )),
     }
+}
+
+pub fn hypervisor(hypervisor: &dyn Hypervisor) -> String {
+    format!(
+        "{}: {}",
+        hypervisor.fingerprint(),
+        listed(&hypervisor.programs())
+    )
+}
+
+/// Only an emulating node gets this far without them.
+pub fn cgroups(hypervisors: &Hypervisors) -> Verdict {
+    match hypervisors.cgroup_homes() {
+        Ok(homes) => Verdict::Good(format!("VMs are limited under {}", listed(&homes))),
+        Err(why) => Verdict::Warning(Problem::self_explaining(why)),
+    }
+}
+
+fn listed(paths: &[&Path]) -> String {
+    let paths: Vec<_> = paths.iter().map(|path| path.to_string_lossy()).collect();
+    paths.join(", ")
 }
 
 pub fn isolation(emulated: bool, settings: &Settings) -> Verdict {

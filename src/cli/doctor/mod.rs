@@ -79,8 +79,15 @@ pub async fn run(settings: Settings) -> Result<ExitCode> {
     match crate::vmm::select(&settings.vmm).await {
         Ok(hypervisors) => {
             for hypervisor in hypervisors.all() {
-                report.add("hypervisor", Ok(hypervisor.fingerprint().to_string()))?;
+                report.add("hypervisor", Ok(host::hypervisor(&**hypervisor)))?;
             }
+            if let Some(why) = hypervisors.passed_over() {
+                report.add(
+                    "Firecracker",
+                    Verdict::Warning(Problem::self_explaining(why)),
+                )?;
+            }
+            report.add("cgroups", host::cgroups(&hypervisors))?;
             let emulated = hypervisors.preferred().emulated();
             report.add("KVM", host::isolation(emulated, &settings))?;
         }

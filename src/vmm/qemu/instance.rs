@@ -2,72 +2,57 @@
 //!
 //! No wait is endless, and when QEMU has gone the error says why it went.
 
-use std::fs;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, RawFd};
 use std::time::Duration;
 
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
-use super::machine::{self, Accelerator, Start};
+use super::machine::{self, INITRAMFS, KERNEL, SAVED_STATE, Start};
 use super::memory::Region;
 use super::qmp::Qmp;
+use super::{Qemu, jail};
+use crate::vmm::confine::{Jail, Launch};
 use crate::vmm::process::Process;
+use crate::vmm::waiting::{DEADLINE, PAUSE_DEADLINE, within};
 use crate::vmm::{VmError, VmSpec};
-
-/// The guest's users wait through a pause, so it gives up early.
-const PAUSE_DEADLINE: Duration = Duration::from_secs(20);
-/// Anything else may touch memory that is still in the bucket.
-const DEADLINE: Duration = Duration::from_secs(120);
-const EXIT_GRACE: Duration = Duration::from_secs(5);
 
 pub struct Instance {
     pub process: Process,
     qmp: Qmp,
-    /// Where QEMU saves device state. It is in memory, so a full disk cannot fail it.
-    saved: OwnedFd,
+    jail: Jail,
 }
 
 impl Instance {
-    /// Starts a paused VM.
-    pub fn spawn(
-        accelerator: Accelerator,
-        spec: &VmSpec,
-        start: &Start<'_>,
-        incoming: Option<BorrowedFd<'_>>,
-    ) -> Result<Self, VmError> {
-        let (ours, monitor) = socket_pair()?;
-        let saved = memfd_create("device-state", MFdFlags::MFD_CLOEXEC)
-            .map_err(VmError::host("create a file in memory"))?;
-        let command = machine::command(accelerator, spec, start, monitor.as_fd());
-        let mut inherited = vec![monitor.as_fd(), saved.as_fd(), spec.network.tap()];
-        inherited.extend(incoming);
-        Ok(Self {
-            process: Process::spawn(command, spec, &inherited)?,
-            qmp: Qmp::new(ours),
-            saved,
-        })
+    /// Starts a paused VM that is about to run its kernel.
+    pub async fn boot(qemu: &Qemu, spec: &VmSpec, start: &Start<'_>) -> Result<Self, VmError> {
+        let instance = Self::spawn(qemu, qemu.launch(spec).await?, spec, start)?;
+        // QEMU answers only once it has read them.
+        instance.call("query-status", json!({})).await?;
+        for read in [KERNEL, INITRAMFS] {
+            instance.jail.discard(read);
+        }
+        Ok(instance)
     }
 
     /// Starts a paused VM whose devices are as `stream` has them.
     pub async fn load(
-        accelerator: Accelerator,
+        qemu: &Qemu,
         spec: &VmSpec,
         start: &Start<'_>,
         stream: &[u8],
     ) -> Result<Self, VmError> {
-        let (mut ours, incoming) = socket_pair()?;
-        let instance = Self::spawn(accelerator, spec, start, Some(incoming.as_fd()))?;
-        let source = json!({ "uri": format!("fd:{}", incoming.as_raw_fd()) });
-        drop(incoming);
+        let mut launch = qemu.launch(spec).await?;
+        let (mut ours, incoming) = socket_to(&mut launch)?;
+        let instance = Self::spawn(qemu, launch, spec, start)?;
+        let source = json!({ "uri": format!("fd:{incoming}") });
         let command = "migrate-incoming";
         let loading = async {
             instance.call(command, source).await?;
             if ours.write_all(stream).await.is_err() {
-                return Err(instance.gone().await);
+                return Err(instance.process.gone().await);
             }
             // A stream that is cut short must end, not wait for more.
             drop(ours);
@@ -79,6 +64,23 @@ impl Instance {
         };
         within(DEADLINE, command, loading).await?;
         Ok(instance)
+    }
+
+    fn spawn(
+        qemu: &Qemu,
+        mut launch: Launch,
+        spec: &VmSpec,
+        start: &Start<'_>,
+    ) -> Result<Self, VmError> {
+        let (ours, monitor) = socket_to(&mut launch)?;
+        let jail = jail::furnish(qemu, &mut launch, spec, start)
+            .map_err(VmError::host("make a VM's jail"))?;
+        let arguments = machine::arguments(qemu, spec, start, monitor);
+        Ok(Self {
+            process: Process::spawn(launch, &qemu.program, &arguments, &spec.run_dir)?,
+            qmp: Qmp::new(ours),
+            jail,
+        })
     }
 
     pub async fn pause(&self) -> Result<(), VmError> {
@@ -93,12 +95,12 @@ impl Instance {
     }
 
     pub async fn save_devices(&self) -> Result<Vec<u8>, VmError> {
-        // The descriptor has the same number in both processes. With `live`, QEMU
-        // would give up the disk, as at the end of a migration.
-        let path = format!("/proc/self/fd/{}", self.saved.as_raw_fd());
-        let arguments = json!({ "filename": path, "live": false });
+        // With `live`, QEMU would give up the disk, as at the end of a migration.
+        let arguments = json!({ "filename": SAVED_STATE, "live": false });
         self.call("xen-save-devices-state", arguments).await?;
-        fs::read(path).map_err(VmError::host("read a VM's device state"))
+        self.jail
+            .read(SAVED_STATE)
+            .map_err(VmError::host("read a VM's device state"))
     }
 
     /// Where QEMU keeps the guest's memory that starts at `guest_address`.
@@ -124,19 +126,10 @@ impl Instance {
         within(DEADLINE, command, async {
             match self.qmp.send(command, arguments).await {
                 Ok(outcome) => outcome.map_err(|reason| VmError::Refused { command, reason }),
-                Err(_) => Err(self.gone().await),
+                Err(_) => Err(self.process.gone().await),
             }
         })
         .await
-    }
-
-    /// QEMU closes its sockets a moment before it exits and says why.
-    async fn gone(&self) -> VmError {
-        let how = match timeout(EXIT_GRACE, self.process.ended()).await {
-            Ok(how) => Some(how),
-            Err(_) => self.process.kill().await,
-        };
-        VmError::Ended(how.unwrap_or_else(|| "the hypervisor closed its monitor".into()))
     }
 }
 
@@ -152,17 +145,9 @@ impl Drop for ResumeOnDrop<'_> {
     }
 }
 
-async fn within<T>(
-    waited: Duration,
-    command: &'static str,
-    work: impl Future<Output = Result<T, VmError>>,
-) -> Result<T, VmError> {
-    let stalled = VmError::Stalled { command, waited };
-    timeout(waited, work).await.unwrap_or(Err(stalled))
-}
-
-/// Our end and QEMU's. Unlike a socket with a path, a pair has no limit on the
-/// length of `run_dir` and nobody else can connect to it.
-fn socket_pair() -> Result<(UnixStream, UnixStream), VmError> {
-    UnixStream::pair().map_err(VmError::host("create a socket pair"))
+/// Our end of a new connection, and the number of QEMU's.
+fn socket_to(launch: &mut Launch) -> Result<(UnixStream, RawFd), VmError> {
+    let connected =
+        UnixStream::pair().and_then(|(ours, theirs)| Ok((ours, launch.inherit(theirs.as_fd())?)));
+    connected.map_err(VmError::host("create a socket pair"))
 }

@@ -4,15 +4,15 @@
 //! them strands every snapshot.
 
 use std::ffi::OsString;
-use std::os::fd::{AsRawFd, BorrowedFd};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::fd::RawFd;
 use std::path::Path;
 
-use tokio::process::Command;
+use serde_json::json;
 
-use super::small_pages;
-use crate::net::GUEST_MAC;
-use crate::vmm::VmSpec;
+use super::Qemu;
+use crate::net::{TAP, guest_mac};
+use crate::vmm::confine::Access;
+use crate::vmm::{KERNEL_LINE, VmSpec};
 
 pub const PROGRAM: &str = "qemu-system-x86_64";
 /// Raised by any change to how a guest boots, so that templates boot again.
@@ -21,6 +21,16 @@ pub const MACHINE: &str = "microvm";
 /// The oldest model with x86-64-v2, which numpy needs, and AES. Under emulation,
 /// wider vectors only make guests slower.
 pub const EMULATED_CPU: &str = "Westmere-v1,+rdrand";
+
+/// Paths in the jail.
+pub const KERNEL: &str = "/kernel";
+pub const INITRAMFS: &str = "/initramfs";
+pub const DISK: &str = "/disk";
+pub const MEMORY: &str = "/memory";
+pub const SAVED_STATE: &str = "/saved-state";
+
+/// The most translated code that an emulator keeps.
+const TRANSLATION_MIB: u32 = 128;
 
 /// qboot lives in writable memory of its own, just below 4 GiB.
 pub const FIRMWARE_BYTES: usize = 64 << 10;
@@ -39,6 +49,16 @@ pub enum Accelerator {
     },
 }
 
+impl Accelerator {
+    /// What it needs beyond any VM's overhead: translated code, and the tables that index it.
+    pub fn extra_memory_mib(self) -> u32 {
+        match self {
+            Self::Kvm => 0,
+            Self::Tcg { .. } => 2 * TRANSLATION_MIB,
+        }
+    }
+}
+
 pub enum Start<'a> {
     Boot {
         kernel: &'a Path,
@@ -50,23 +70,25 @@ pub enum Start<'a> {
 }
 
 /// The VM starts paused, and speaks QMP on the socket `monitor`.
-pub fn command(
-    accelerator: Accelerator,
-    spec: &VmSpec,
-    start: &Start<'_>,
-    monitor: BorrowedFd<'_>,
-) -> Command {
-    let mut command = Command::new(PROGRAM);
-    command.args(["-S", "-nodefaults", "-no-user-config", "-no-reboot"]);
-    let mut option = |name: &str, value: OsString| {
-        command.arg(name).arg(value);
+pub fn arguments(qemu: &Qemu, spec: &VmSpec, start: &Start<'_>, monitor: RawFd) -> Vec<OsString> {
+    let mut arguments =
+        Vec::from(["-S", "-nodefaults", "-no-user-config", "-no-reboot"].map(OsString::from));
+    let mut option = |name: &str, value: &str| arguments.extend([name.into(), value.into()]);
+    let (accelerator, cpu) = match qemu.accelerator {
+        Accelerator::Kvm => ("kvm".into(), "host"),
+        Accelerator::Tcg { .. } => (format!("tcg,tb-size={TRANSLATION_MIB}"), EMULATED_CPU),
     };
-    let (accelerator_options, cpu) = match accelerator {
-        Accelerator::Kvm => ("kvm", "host"),
-        Accelerator::Tcg { .. } => ("tcg,tb-size=128", EMULATED_CPU),
-    };
-    let (monitor, tap) = (monitor.as_raw_fd(), spec.network.tap().as_raw_fd());
-    let mac = GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
+    let (limits, mac) = (qemu.confinement.limits, guest_mac());
+    let rates = json!({
+        "qom-type": "throttle-group",
+        "id": "rates",
+        "limits": {
+            "bps-total": limits.disk_bytes_per_second,
+            "iops-total": limits.disk_operations_per_second,
+        },
+    });
+    // A flush would gain nothing: only snapshots outlive the node.
+    let image = "driver=file,node-name=image,locking=off,cache.direct=off,cache.no-flush=on";
     // Debian's kernel finds virtio-mmio devices only through ACPI.
     let board = "acpi=on,rtc=on,pcie=off,usb=off,memory-backend=ram,suppress-vmdesc=on";
     let sandbox = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
@@ -75,7 +97,7 @@ pub fn command(
     for (name, value) in [
         ("-machine", &*format!("{MACHINE},{board}")),
         ("-bios", "qboot.rom"),
-        ("-accel", accelerator_options),
+        ("-accel", &accelerator),
         ("-cpu", cpu),
         ("-smp", &spec.vcpu.to_string()),
         ("-m", &format!("{}M", spec.memory_mib)),
@@ -88,46 +110,54 @@ pub fn command(
         // This aid for Windows XP would bring an option ROM with it.
         ("-global", "apic-common.vapic=off"),
         ("-global", "virtio-mmio.force-legacy=off"),
+        ("-object", &rates.to_string()),
+        ("-blockdev", &format!("{image},filename={DISK}")),
+        (
+            "-blockdev",
+            "driver=throttle,node-name=disk,throttle-group=rates,file=image",
+        ),
         (
             "-device",
             &format!("virtio-blk-device,drive=disk,discard=off,write-zeroes=off,{errors}"),
         ),
-        ("-netdev", &format!("tap,id=net,fd={tap}")),
+        (
+            "-netdev",
+            &format!("tap,id=net,ifname={TAP},script=no,downscript=no"),
+        ),
         (
             "-device",
             &format!("virtio-net-device,netdev=net,mac={mac}"),
         ),
     ] {
-        option(name, value.into());
+        option(name, value);
     }
-    // A flush would gain nothing: only snapshots outlive the node.
-    let disk = "driver=file,node-name=disk,locking=off,cache.direct=off,cache.no-flush=on";
-    option("-blockdev", with_path(disk, "filename", &spec.disk));
 
     let ram = format!("id=ram,size={}M", spec.memory_mib);
     let ram = format!("{ram},share=off,reserve=off,merge=off,dump=off");
-    match *start {
-        Start::Boot { kernel, initramfs } => {
-            option("-object", format!("memory-backend-ram,{ram}").into());
-            option("-kernel", kernel.into());
-            option("-initrd", initramfs.into());
-            option("-append", kernel_line(accelerator, spec.memory_mib).into());
+    match start {
+        Start::Boot { .. } => {
+            option("-object", &format!("memory-backend-ram,{ram}"));
+            option("-kernel", KERNEL);
+            option("-initrd", INITRAMFS);
+            option("-append", &kernel_line(qemu.accelerator, spec.memory_mib));
         }
-        Start::Restore { memory } => {
-            let backend = format!("memory-backend-file,{ram}");
-            option("-object", with_path(&backend, "mem-path", memory));
-            option("-incoming", "defer".into());
-            small_pages::impose(&mut command);
+        Start::Restore { .. } => {
+            let access = match qemu.memory_access {
+                Access::Read => ",readonly=on,rom=off",
+                Access::Write => "",
+            };
+            option(
+                "-object",
+                &format!("memory-backend-file,{ram},mem-path={MEMORY}{access}"),
+            );
+            option("-incoming", "defer");
         }
     }
-    command
+    arguments
 }
 
 fn kernel_line(accelerator: Accelerator, memory_mib: u32) -> String {
-    // The watchdog would dirty an idle guest's pages, and one huge page would
-    // fetch and dirty 2 MiB for the sake of a byte.
-    let mut line =
-        "console=ttyS0 quiet panic=-1 reboot=t nowatchdog transparent_hugepage=madvise".to_owned();
+    let mut line = format!("{KERNEL_LINE} reboot=t");
     if memory_mib <= ZERO_FREED_PAGES_UP_TO_MIB {
         line += " init_on_free=1";
     }
@@ -136,27 +166,4 @@ fn kernel_line(accelerator: Accelerator, memory_mib: u32) -> String {
         line += &format!(" tsc_early_khz={tsc_khz} tsc=reliable no_timer_check mitigations=off");
     }
     line
-}
-
-/// In a list of options, QEMU reads two commas as one that belongs to the value.
-fn with_path(options: &str, key: &str, path: &Path) -> OsString {
-    let mut bytes = format!("{options},{key}=").into_bytes();
-    for &byte in path.as_os_str().as_bytes() {
-        bytes.push(byte);
-        if byte == b',' {
-            bytes.push(byte);
-        }
-    }
-    OsString::from_vec(bytes)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_comma_in_a_path_starts_no_new_option() {
-        let options = with_path("a=1", "file", "/x,share=on".as_ref());
-        assert_eq!(options, "a=1,file=/x,,share=on");
-    }
 }

@@ -4,6 +4,7 @@
 //! state of its devices, and takes the changed pages out of its process.
 
 mod instance;
+mod jail;
 mod machine;
 mod memory;
 mod qmp;
@@ -11,16 +12,16 @@ mod small_pages;
 mod state;
 
 use std::io;
-use std::path::Path;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Once};
 
 use async_trait::async_trait;
-use nix::sys::signal::Signal;
 use tokio::process::Command;
 use tokio::sync::Mutex;
-use tokio::task::spawn_blocking;
 
+use super::confine::{Access, Confinement, Launch};
 use super::host::{self, Cpu};
+use super::waiting::blocking;
 use super::{Fingerprint, Hypervisor, PageSink, Vm, VmError, VmSpec};
 use crate::net::Namespace;
 use instance::Instance;
@@ -29,53 +30,85 @@ use memory::{Region, Tracker};
 use state::DeviceState;
 
 const OLDEST_VERSION: (u32, u32) = (7, 2);
+/// Before this, QEMU opens a memory file for writing even to map it privately.
+const READ_ONLY_MEMORY_SINCE: (u32, u32) = (8, 2);
 
 pub struct Qemu {
+    program: PathBuf,
     accelerator: Accelerator,
+    memory_access: Access,
+    confinement: Arc<Confinement>,
     fingerprint: Fingerprint,
 }
 
 impl Qemu {
-    pub async fn detect() -> Result<Self, VmError> {
-        let asked = Command::new(PROGRAM).arg("--version").output().await;
-        let output = asked.map_err(|cause| VmError::NotInstalled {
+    /// Emulates, unless it is given a processor on which KVM works.
+    pub async fn detect(confinement: Arc<Confinement>, kvm: Option<&Cpu>) -> Result<Self, VmError> {
+        let missing = |cause| VmError::NotInstalled {
             program: PROGRAM,
             package: "qemu-system-x86",
             cause,
-        })?;
+        };
+        let found = host::on_path(PROGRAM).ok_or(io::ErrorKind::NotFound.into());
+        let program = found
+            .and_then(|path| path.canonicalize())
+            .map_err(missing)?;
+        let output = Command::new(&program)
+            .arg("--version")
+            .output()
+            .await
+            .map_err(missing)?;
         let said = [output.stdout, output.stderr].concat();
-        let version = version(&String::from_utf8_lossy(&said))?;
-        let (accelerator, name, cpu) = blocking(|| {
-            let cpu = Cpu::of_host().map_err(VmError::host("read /proc/cpuinfo"))?;
-            if cpu.runs_kvm() {
-                return Ok((Accelerator::Kvm, "kvm", cpu.model));
+        let version @ (major, minor) = version(&String::from_utf8_lossy(&said))?;
+        let (accelerator, name, cpu) = match kvm {
+            Some(cpu) => (Accelerator::Kvm, "kvm", cpu.model.clone()),
+            None => {
+                let measure = || host::tsc_khz().map_err(VmError::host("read the host's clock"));
+                let tsc_khz = blocking(measure).await?;
+                (Accelerator::Tcg { tsc_khz }, "tcg", emulated_cpu(tsc_khz))
             }
-            let tsc_khz = host::tsc_khz().map_err(VmError::host("read the host's clock"))?;
-            Ok((Accelerator::Tcg { tsc_khz }, "tcg", emulated_cpu(tsc_khz)))
-        })
-        .await?;
+        };
         Ok(Self {
+            program,
             accelerator,
+            memory_access: match version >= READ_ONLY_MEMORY_SINCE {
+                true => Access::Read,
+                false => Access::Write,
+            },
+            confinement,
             fingerprint: Fingerprint {
                 hypervisor: "qemu".into(),
-                version,
+                version: format!("{major}.{minor}"),
                 accelerator: name.into(),
                 cpu,
             },
         })
     }
+
+    /// QEMU cannot limit a network's rate itself, so the tap does.
+    async fn launch(&self, spec: &VmSpec) -> Result<Launch, VmError> {
+        let rate = self.confinement.limits.network_bytes_per_second;
+        if rate > 0
+            && let Err(error) = spec.network.limit_rate_to_guest(rate).await
+        {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| {
+                tracing::warn!(%error, "QEMU's guests have no network rate limit: try `modprobe sch_tbf`");
+            });
+        }
+        self.confinement
+            .launch(spec, self.accelerator.extra_memory_mib())
+    }
 }
 
 /// `microvm` has no versioned models, so device state fits one release and its fixes.
-fn version(banner: &str) -> Result<String, VmError> {
+fn version(banner: &str) -> Result<(u32, u32), VmError> {
     let parse = || {
         let mut numbers = banner.split_once("version ")?.1.split(['.', ' ', '\n']);
         Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
     };
-    match parse() {
-        Some((major, minor)) if (major, minor) >= OLDEST_VERSION => Ok(format!("{major}.{minor}")),
-        _ => Err(VmError::Version(banner.trim().to_owned())),
-    }
+    let version = parse().filter(|version| *version >= OLDEST_VERSION);
+    version.ok_or_else(|| VmError::Version(banner.trim().to_owned()))
 }
 
 /// A guest keeps time by the counter's rate at its boot, so the rate is part of
@@ -100,6 +133,10 @@ impl Hypervisor for Qemu {
         matches!(self.accelerator, Accelerator::Tcg { .. })
     }
 
+    fn programs(&self) -> Vec<&Path> {
+        vec![&self.program]
+    }
+
     async fn boot(
         &self,
         spec: VmSpec,
@@ -107,7 +144,7 @@ impl Hypervisor for Qemu {
         initramfs: &Path,
     ) -> Result<Box<dyn Vm>, VmError> {
         let start = Start::Boot { kernel, initramfs };
-        let instance = Instance::spawn(self.accelerator, &spec, &start, None)?;
+        let instance = Instance::boot(self, &spec, &start).await?;
         let vm = QemuVm::attach(instance, spec, &start).await?;
         vm.resume().await?;
         Ok(Box::new(vm))
@@ -121,7 +158,7 @@ impl Hypervisor for Qemu {
     ) -> Result<Box<dyn Vm>, VmError> {
         let state = DeviceState::decode(device_state)?;
         let (start, stream) = (Start::Restore { memory }, state.migration_stream());
-        let instance = Instance::load(self.accelerator, &spec, &start, &stream).await?;
+        let instance = Instance::load(self, &spec, &start, &stream).await?;
         let vm = QemuVm::attach(instance, spec, &start).await?;
         let firmware = vm.firmware;
         blocking(move || {
@@ -182,12 +219,7 @@ impl Vm for QemuVm {
     }
 
     fn set_frozen(&self, frozen: bool) {
-        let signal = if frozen {
-            Signal::SIGSTOP
-        } else {
-            Signal::SIGCONT
-        };
-        self.instance.process.signal(signal);
+        self.instance.process.set_frozen(frozen);
     }
 
     async fn ended(&self) -> String {
@@ -195,18 +227,8 @@ impl Vm for QemuVm {
     }
 
     async fn kill(&self) {
-        let process = &self.instance.process;
-        if process.kill().await.is_none() {
-            tracing::warn!(pid = %process.pid(), "a killed hypervisor is slow to exit");
-        }
+        self.instance.process.kill().await;
     }
-}
-
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, VmError> + Send + 'static,
-) -> Result<T, VmError> {
-    let joined = spawn_blocking(work).await.map_err(io::Error::other);
-    joined.map_err(VmError::host("finish a background task"))?
 }
 
 #[cfg(test)]
@@ -216,8 +238,8 @@ mod tests {
     #[test]
     fn a_version_ignores_fixes_and_must_be_new_enough() {
         let of = |number| version(&format!("QEMU emulator version {number} (Debian 1:9.9)\n"));
-        assert_eq!(of("7.2.22").unwrap(), "7.2");
-        assert_eq!(of("10.0.2").unwrap(), "10.0");
+        assert_eq!(of("7.2.22").unwrap(), (7, 2));
+        assert_eq!(of("10.0.2").unwrap(), (10, 0));
         assert!(of("6.2.0").unwrap_err().to_string().contains("6.2.0"));
         assert!(version("").is_err());
     }

@@ -5,12 +5,9 @@
 //! mount's readahead and even with huge pages disabled. So a seccomp filter fails
 //! that one call, whose result QEMU ignores.
 
-use std::io;
-
 use libc::{sock_filter, sock_fprog};
 use nix::errno::Errno;
 use nix::sys::prctl;
-use tokio::process::Command;
 
 const LOAD_WORD: u16 = 0x20;
 const SKIP_UNLESS_EQUAL: u16 = 0x15;
@@ -39,13 +36,8 @@ const fn step(code: u16, operand: u32, skip: u8) -> sock_filter {
     }
 }
 
-pub fn impose(command: &mut Command) {
-    // SAFETY: between fork and exec, `install` only makes system calls.
-    unsafe { command.pre_exec(install) };
-}
-
 /// Binds the calling thread and whatever it goes on to run.
-fn install() -> io::Result<()> {
+pub fn install() -> nix::Result<()> {
     let program = sock_fprog {
         len: FILTER.len().try_into().map_err(|_| Errno::E2BIG)?,
         filter: FILTER.as_ptr().cast_mut(),

@@ -76,20 +76,18 @@ pub fn sweep(dir: &Path) {
     }
 }
 
-/// The live hypervisors that have a file under `dir` open.
+/// The live hypervisors whose folder is under `dir`. A jail has that folder as its source.
 pub fn vms_under(dir: &Path) -> Vec<Pid> {
-    let uses_dir = |process: &Path| {
-        let files = fs::read_dir(process.join("fd")).into_iter().flatten();
-        files
-            .flatten()
-            .any(|file| fs::read_link(file.path()).is_ok_and(|target| target.starts_with(dir)))
-    };
-    let is_vm = |process: &Path| {
-        fs::read_to_string(process.join("comm")).is_ok_and(|name| name.starts_with("qemu"))
+    let is_jailed_here = |process: &Path| {
+        let mounts = fs::read_to_string(process.join("mounts")).unwrap_or_default();
+        let mut roots = mounts
+            .lines()
+            .filter_map(|line| line.split_once(" / tmpfs "));
+        roots.any(|(source, _)| Path::new(source).starts_with(dir))
     };
     let processes = fs::read_dir("/proc").unwrap().flatten();
     processes
-        .filter(|process| is_vm(&process.path()) && uses_dir(&process.path()))
+        .filter(|process| is_jailed_here(&process.path()))
         .filter_map(|process| process.file_name().to_str()?.parse().ok())
         .map(Pid::from_raw)
         .collect()
