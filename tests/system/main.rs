@@ -7,6 +7,7 @@ mod harness;
 mod cli;
 mod commands;
 mod compatibility;
+mod confinement;
 mod corruption;
 mod files;
 mod fork;
