@@ -4,6 +4,7 @@
 
 mod harness;
 
+mod capacity;
 mod cli;
 mod commands;
 mod compatibility;
@@ -17,6 +18,8 @@ mod input;
 mod lifecycle;
 mod operating;
 mod paging;
+mod placement;
+mod pools;
 mod pressure;
 mod s3;
 mod snapshots;

@@ -4,6 +4,7 @@
 //! [`Sandbox`] through one of them. Dropping these undoes all that they started.
 
 mod api;
+mod catalog;
 mod disk;
 mod fleet;
 mod keeper;
