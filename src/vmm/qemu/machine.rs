@@ -16,7 +16,7 @@ use crate::vmm::{KERNEL_LINE, VmSpec};
 
 pub const PROGRAM: &str = "qemu-system-x86_64";
 /// Raised by any change to how a guest boots, so that templates boot again.
-pub const REVISION: u32 = 1;
+pub const REVISION: u32 = 2;
 pub const MACHINE: &str = "microvm";
 /// The oldest model with x86-64-v2, which numpy needs, and AES. Under emulation,
 /// wider vectors only make guests slower.
@@ -126,7 +126,7 @@ pub fn arguments(qemu: &Qemu, spec: &VmSpec, start: &Start<'_>, monitor: RawFd) 
         ),
         (
             "-device",
-            &format!("virtio-net-device,netdev=net,mac={mac}"),
+            &format!("virtio-net-device,netdev=net,mac={mac},guest_announce=off"),
         ),
     ] {
         option(name, value);
@@ -164,6 +164,9 @@ fn kernel_line(accelerator: Accelerator, memory_mib: u32) -> String {
     if let Accelerator::Tcg { tsc_khz } = accelerator {
         // On a busy host, an emulated kernel hangs while it calibrates its timers.
         line += &format!(" tsc_early_khz={tsc_khz} tsc=reliable no_timer_check mitigations=off");
+        // QEMU 7.2 can leave garbage in the flags after `cmpxchg16b`, which panics a guest if an interrupt
+        // follows. The kernel's allocator uses it all the time, but can do without; programs still have it.
+        line += " clearcpuid=cx16";
     }
     line
 }
