@@ -152,8 +152,8 @@ async fn assemble(settings: &Settings, identity: Identity) -> Result<Fleet> {
         catalog,
         store,
         volumes,
+        memory: guest_memory(settings, hypervisors.preferred().extra_memory_mib()),
         hypervisors,
-        memory: guest_memory(settings),
         agent,
         vms_dir,
         platform_key,
@@ -170,7 +170,7 @@ async fn assemble(settings: &Settings, identity: Identity) -> Result<Fleet> {
     Ok(fleet)
 }
 
-fn guest_memory(settings: &Settings) -> Memory {
+fn guest_memory(settings: &Settings, extra_mib: u32) -> Memory {
     let real = settings
         .guest_memory
         .unwrap_or_else(host_memory::for_guests);
@@ -185,7 +185,7 @@ fn guest_memory(settings: &Settings) -> Memory {
         "thawbox_memory_reserved_bytes",
         "Memory that sandboxes have reserved.",
     );
-    Memory::new(capacity_mib, reserved, host_memory::is_short)
+    Memory::new(capacity_mib, extra_mib, reserved, host_memory::is_short)
 }
 
 /// Locks the data directory for as long as the file is open, and returns the id that it was given when first used.

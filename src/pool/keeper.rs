@@ -11,7 +11,7 @@ use super::plan::{Want, allot};
 use super::{ON_DEMAND, Pool, Pools, Warm};
 use crate::catalog::{PoolKey, PoolSize, Release};
 use crate::failure::Failure;
-use crate::sandbox::footprint_mib;
+
 use crate::template::{BASE, DEFAULT_SHAPE, Reference};
 use crate::volume::Claim;
 
@@ -86,7 +86,13 @@ impl Pools {
             let mut pools = self.pools.lock();
             let wants: Vec<_> = pools
                 .iter()
-                .map(|(key, pool)| want(key, pool, releases.contains_key(key)))
+                .map(|(key, pool)| {
+                    want(
+                        pool,
+                        self.host.memory.footprint_mib(key.shape),
+                        releases.contains_key(key),
+                    )
+                })
                 .collect();
             for ((key, pool), allotted) in
                 pools.iter_mut().zip(allot(&wants, spare_mib, self.limit))
@@ -144,7 +150,7 @@ impl Pools {
     }
 }
 
-fn want(key: &PoolKey, pool: &Pool, has_release: bool) -> Want {
+fn want(pool: &Pool, mib_each: u64, has_release: bool) -> Want {
     let target = if has_release {
         pool.series.target.get().try_into().unwrap_or(0)
     } else {
@@ -153,6 +159,6 @@ fn want(key: &PoolKey, pool: &Pool, has_release: bool) -> Want {
     Want {
         min: pool.size.min.min(target),
         target,
-        mib_each: footprint_mib(key.shape),
+        mib_each,
     }
 }

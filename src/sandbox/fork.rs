@@ -81,10 +81,7 @@ impl Task {
                 ..parent.spec.clone()
             };
             if let Some(memory) = &mut memory {
-                self.node
-                    .host
-                    .memory
-                    .set_aside(id, memory.split_off(spec.shape));
+                self.node.host.memory.set_aside(id, memory.split_off());
             }
             creates.push(
                 self.catalog()

@@ -19,13 +19,10 @@ use crate::vmm::memory_overhead_mib;
 /// An operation may end up on another node, and then never comes for what was set aside here.
 const SET_ASIDE_FOR: Duration = Duration::from_secs(60);
 
-/// The most that a VM of this shape can use.
-pub fn footprint_mib(shape: Shape) -> u64 {
-    u64::from(shape.memory_mib) + u64::from(memory_overhead_mib(shape.memory_mib, shape.vcpu))
-}
-
 pub struct Memory {
     capacity_mib: u64,
+    /// What the hypervisor needs for each VM, whatever its shape.
+    extra_mib: u32,
     ledger: Arc<Ledger>,
     set_aside: Mutex<HashMap<SandboxId, (Reservation, Instant)>>,
     /// Says whether the host is really short, as it can be when overcommitted.
@@ -39,28 +36,43 @@ struct Ledger {
 
 pub struct Reservation {
     mib: u64,
+    mib_each: u64,
     ledger: Arc<Ledger>,
 }
 
 impl Memory {
     /// `gauge` follows the bytes reserved.
-    pub fn new(capacity_mib: u64, gauge: IntGauge, host_is_short: fn() -> bool) -> Self {
+    pub fn new(
+        capacity_mib: u64,
+        extra_mib: u32,
+        gauge: IntGauge,
+        host_is_short: fn() -> bool,
+    ) -> Self {
         let ledger = Arc::new(Ledger {
             reserved_mib: Mutex::new(0),
             gauge,
         });
         Self {
             capacity_mib,
+            extra_mib,
             ledger,
             set_aside: Mutex::default(),
             host_is_short,
         }
     }
 
+    /// The most that a VM of this shape can use.
+    pub fn footprint_mib(&self, shape: Shape) -> u64 {
+        u64::from(
+            shape.memory_mib + memory_overhead_mib(shape.memory_mib, shape.vcpu) + self.extra_mib,
+        )
+    }
+
     /// Reserves for `count` VMs, or for none.
     pub fn reserve(&self, shape: Shape, count: u32) -> Result<Reservation, Failure> {
         self.forget_unclaimed();
-        let mib = footprint_mib(shape) * u64::from(count);
+        let mib_each = self.footprint_mib(shape);
+        let mib = mib_each * u64::from(count);
         let mut reserved = self.ledger.reserved_mib.lock();
         let free = self.capacity_mib - *reserved;
         if mib > free {
@@ -73,6 +85,7 @@ impl Memory {
         self.ledger.show(*reserved);
         Ok(Reservation {
             mib,
+            mib_each,
             ledger: self.ledger.clone(),
         })
     }
@@ -113,11 +126,12 @@ impl Ledger {
 
 impl Reservation {
     /// Takes one VM's share out of a reservation for several.
-    pub fn split_off(&mut self, shape: Shape) -> Self {
-        let mib = self.mib.min(footprint_mib(shape));
+    pub fn split_off(&mut self) -> Self {
+        let mib = self.mib.min(self.mib_each);
         self.mib -= mib;
         Self {
             mib,
+            mib_each: self.mib_each,
             ledger: self.ledger.clone(),
         }
     }
@@ -138,7 +152,8 @@ mod tests {
 
     fn room_for(vms: u64, host_is_short: fn() -> bool) -> Memory {
         Memory::new(
-            vms * footprint_mib(SHAPE),
+            vms * u64::from(512 + memory_overhead_mib(512, 1) + 100),
+            100,
             IntGauge::new("reserved", "Bytes.").unwrap(),
             host_is_short,
         )
@@ -152,10 +167,10 @@ mod tests {
             memory.reserve(SHAPE, 2).err().unwrap().code,
             Code::CapacityUnavailable
         );
-        memory.set_aside(sandbox, two.split_off(SHAPE));
-        assert_eq!(memory.spare_mib(), footprint_mib(SHAPE));
+        memory.set_aside(sandbox, two.split_off());
+        assert_eq!(memory.spare_mib(), memory.footprint_mib(SHAPE));
         drop(two);
-        assert_eq!(memory.spare_mib(), 2 * footprint_mib(SHAPE));
+        assert_eq!(memory.spare_mib(), 2 * memory.footprint_mib(SHAPE));
         drop(memory.collect(sandbox).unwrap());
         assert!(memory.reserve(SHAPE, 3).is_ok());
     }

@@ -23,6 +23,6 @@ mod task;
 
 pub use host::{Author, Contents, Host, blocking};
 pub use machine::{Machine, Purpose};
-pub use memory::{Memory, Reservation, footprint_mib};
+pub use memory::{Memory, Reservation};
 pub use registry::{Sandboxes, Surroundings};
 pub use state::decide;

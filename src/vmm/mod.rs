@@ -130,6 +130,11 @@ pub trait Hypervisor: Send + Sync {
     /// is booted again when this changes.
     fn boot_settings(&self) -> String;
 
+    /// What each of its VMs needs beyond [`memory_overhead_mib`].
+    fn extra_memory_mib(&self) -> u32 {
+        0
+    }
+
     /// Whether guests run without hardware isolation.
     fn emulated(&self) -> bool;
 

@@ -6,7 +6,7 @@ use crate::harness::{Fleet, Json, MIB, Node, Reply, Sandbox, succeeded, vms_unde
 use crate::pools::{set_pool, wait_for_depth};
 
 /// Room for two guests of 512 MiB with their hypervisors, and not for three.
-const ROOM_FOR_TWO: u64 = 1500 * MIB;
+const ROOM_FOR_TWO: u64 = 1700 * MIB;
 
 fn create(node: &Node) -> Reply {
     node.api.post("/v1/sandboxes", json!({"template": "base"}))

@@ -129,6 +129,10 @@ impl Hypervisor for Qemu {
         format!("machine {}", machine::REVISION)
     }
 
+    fn extra_memory_mib(&self) -> u32 {
+        self.accelerator.extra_memory_mib()
+    }
+
     fn emulated(&self) -> bool {
         matches!(self.accelerator, Accelerator::Tcg { .. })
     }
