@@ -81,6 +81,9 @@ pub struct Window {
 #[derive(Clone)]
 pub struct Catalog {
     pool: SqlitePool,
+    /// Commits without waiting for the disk. It is for what a power cut would undo anyway: it ends every
+    /// node that shares the file, with their VMs. Any later commit through `pool` makes these durable too.
+    hasty: SqlitePool,
     operation_ended: std::sync::Arc<tokio::sync::Notify>,
 }
 
@@ -94,11 +97,15 @@ impl Catalog {
             // A suspend is reported as durable once its commit returns.
             .synchronous(SqliteSynchronous::Full)
             .busy_timeout(BUSY_TIMEOUT);
-        let pool = SqlitePoolOptions::new()
-            .max_connections(8)
-            .connect_lazy_with(options);
+        let connect = |options| {
+            SqlitePoolOptions::new()
+                .max_connections(8)
+                .test_before_acquire(false)
+                .connect_lazy_with(options)
+        };
         let catalog = Self {
-            pool,
+            hasty: connect(options.clone().synchronous(SqliteSynchronous::Normal)),
+            pool: connect(options),
             operation_ended: Default::default(),
         };
         // SQLite does not wait, as it otherwise would, for a node that is switching the file to WAL.
@@ -141,12 +148,12 @@ impl Catalog {
 
     /// Folds SQLite's log into the catalog's file, if no other node has it open.
     pub async fn close(&self) {
+        self.hasty.close().await;
         self.pool.close().await;
     }
 
-    /// Takes the write lock at once: SQLite fails a reader that turns writer, instead of waiting.
     async fn begin(&self) -> Result<Transaction> {
-        Ok(self.pool.begin_with("BEGIN IMMEDIATE").await?)
+        begin_on(&self.pool).await
     }
 
     pub async fn setting<T: rows::Text>(&self, name: &'static str) -> Result<Option<T>> {
@@ -170,6 +177,11 @@ impl Catalog {
             .await?;
         Ok(self.setting(name).await?.ok_or(sqlx::Error::RowNotFound)?)
     }
+}
+
+/// Takes the write lock at once: SQLite fails a reader that turns writer, instead of waiting.
+async fn begin_on(pool: &SqlitePool) -> Result<Transaction> {
+    Ok(pool.begin_with("BEGIN IMMEDIATE").await?)
 }
 
 /// The catalog holds sandboxes' variables, so only its owner may read it.

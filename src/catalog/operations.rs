@@ -11,7 +11,7 @@ use sqlx::sqlite::SqliteRow;
 use super::idempotency::{self, Idempotency};
 use super::rows::{Row, json, now};
 use super::sandboxes::{self, Ownership, SandboxSpec, Setback, SetbackReason, State};
-use super::{Catalog, Result, Transaction};
+use super::{Catalog, Result, Transaction, begin_on};
 use crate::failure::{Code, Failure};
 use crate::ids::{OperationId, SandboxId, SnapshotId, TenantId};
 
@@ -155,7 +155,7 @@ impl Catalog {
         cold_boot: bool,
         by: &Submission<'_>,
     ) -> Result<OperationId> {
-        let mut tx = self.begin().await?;
+        let mut tx = begin_on(&self.hasty).await?;
         sandboxes::insert(&mut tx, id, by.tenant, spec, head).await?;
         enqueue(tx, id, &Action::Create { cold_boot }, by).await
     }
@@ -166,7 +166,7 @@ impl Catalog {
         action: &Action,
         by: &Submission<'_>,
     ) -> Result<OperationId> {
-        enqueue(self.begin().await?, sandbox, action, by).await
+        enqueue(begin_on(&self.hasty).await?, sandbox, action, by).await
     }
 
     /// The sandboxes for which `node` has something to do.
@@ -194,7 +194,7 @@ impl Catalog {
 
     /// Starts the sandbox's next operation, if that falls to `node`.
     pub async fn start_next(&self, sandbox: SandboxId, node: &str) -> Result<Option<Operation>> {
-        let mut tx = self.begin().await?;
+        let mut tx = begin_on(&self.hasty).await?;
         let next = loop {
             let due = query(DUE).bind(node).bind(now()).bind(sandbox.to_string());
             let Some(row) = due.fetch_optional(&mut *tx).await? else {
@@ -239,7 +239,7 @@ impl Catalog {
         id: OperationId,
         outcome: &std::result::Result<Outcome, Failure>,
     ) -> Result<()> {
-        let mut tx = self.begin().await?;
+        let mut tx = begin_on(&self.hasty).await?;
         finish(&mut tx, id, outcome).await?;
         tx.commit().await?;
         self.operation_ended.notify_waiters();

@@ -168,7 +168,7 @@ impl Catalog {
         .bind(state.to_string())
         .bind(i64::from(emulated))
         .bind(now());
-        last.confirm(write.execute(&self.pool).await?)?;
+        last.confirm(write.execute(&self.hasty).await?)?;
         Ok(Ownership {
             generation: last.generation + 1,
             ..last
@@ -187,7 +187,7 @@ impl Catalog {
             .bind(state.to_string())
             .bind(json(&setback))
             .bind(now());
-        owner.confirm(write.execute(&self.pool).await?)
+        owner.confirm(write.execute(&self.hasty).await?)
     }
 
     /// Gives up a sandbox that no longer runs: it is suspended at its head, or has failed.
