@@ -23,7 +23,8 @@ const TAIL_BYTES: usize = 4096;
 /// A serial port writes byte by byte. Reading in batches keeps a flood cheap for the node.
 const READ_INTERVAL: Duration = Duration::from_millis(5);
 /// A kernel's last words when it cannot cut the power, as under Firecracker.
-const HALTED: [&str; 2] = [
+const HALTED: [&str; 3] = [
+    "reboot: Power down",
     "reboot: System halted",
     "not available: System halted instead",
 ];
