@@ -308,7 +308,7 @@ fn firecracker_hides_what_a_cpu_template_masks_and_wakes_only_under_the_same() {
     let refusal = masked.via(&plain).post(":wake", json!({}));
     let said = match refusal.status {
         202 => plain.api.finish(&refusal).to_string(),
-        _ => refusal.text().into(),
+        _ => refusal.text(),
     };
     assert!(said.contains("with template"), "{said}");
 }

@@ -60,10 +60,8 @@ impl Launch {
         let network = launch.keep(network)?;
         launch.step("join the VM's network", move || {
             // SAFETY: the launch keeps the descriptor open while its steps run.
-            setns(
-                unsafe { BorrowedFd::borrow_raw(network) },
-                CloneFlags::CLONE_NEWNET,
-            )?;
+            let network = unsafe { BorrowedFd::borrow_raw(network) };
+            setns(network, CloneFlags::CLONE_NEWNET)?;
             net::give_tap_to(own_uid(first_uid))
         });
         launch.step("give up privileges", || {
