@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::harness::{
     Fleet, Json, Keeper, Link, MIB, Node, Sandbox, SmallDisk, failure, output, wait_until,
@@ -30,18 +30,6 @@ fn squeeze(node: &Node, disk: &SmallDisk, free: u64) {
         disk.leave(free);
         empty && node.api.metric("thawbox_disk_free_bytes", &[]) <= free
     });
-}
-
-/// A node may refuse the call, or fail its operation.
-#[track_caller]
-fn assert_no_capacity(node: &Node, path: &str, request: Value) {
-    let reply = node.api.post(path, request);
-    if reply.status == 202 {
-        assert_eq!(failure(node.api.finish(&reply)).0, "capacity_unavailable");
-    } else {
-        assert_eq!(reply.error(503, "capacity_unavailable")["retryable"], true);
-        reply.header("retry-after").parse::<u32>().unwrap();
-    }
 }
 
 #[track_caller]
@@ -71,9 +59,13 @@ fn a_node_evicts_its_cache_before_it_refuses_new_sandboxes() {
     node.create().delete();
 
     squeeze(&node, &disk, MIN_FREE * 3 / 4);
-    assert_no_capacity(&node, "/v1/sandboxes", json!({"template": "base"}));
-    assert_no_capacity(&node, &asleep.path(":wake"), json!({}));
-    assert_no_capacity(&node, &running.path(":fork"), json!({"count": 2}));
+    for (path, request) in [
+        ("/v1/sandboxes".into(), json!({"template": "base"})),
+        (asleep.path(":wake"), json!({})),
+        (running.path(":fork"), json!({"count": 2})),
+    ] {
+        assert_eq!(node.api.unavailable(&path, request), "capacity_unavailable");
+    }
     assert_eq!(asleep.info()["state"], "suspended");
     assert_eq!(node.api.metric("thawbox_sandboxes", &[]), 1);
     assert_eq!(running.sh("python3 -S -c 'print(6 * 7)'"), "42");

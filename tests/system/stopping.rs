@@ -5,7 +5,7 @@ use std::fs;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::harness::{Fleet, Keeper, Link, MIB, mounts_under, vms_under, wait_until};
+use crate::harness::{Fleet, Keeper, Link, MIB, mounts_under, succeeded, vms_under, wait_until};
 
 #[test]
 fn sigterm_suspends_every_sandbox_and_another_node_wakes_them() {
@@ -72,7 +72,11 @@ fn after_sigkill_the_next_start_clears_leftovers_and_durable_snapshots_wake() {
     let away = saved.via(&b).post(":exec", json!({"command": ["true"]}));
     assert_eq!(away.error(503, "service_unavailable")["retryable"], true);
     away.header("retry-after").parse::<u32>().unwrap();
-    unwanted.via(&b).delete();
+    // Neither may wait for ever on a node that will never run it.
+    let deleting = b.api.delete(&unwanted.path(""));
+    let code = b.api.unavailable(&saved.path(":suspend"), json!({}));
+    assert_eq!(code, "service_unavailable");
+    succeeded(b.api.finish(&deleting));
     keeper.assert_alive_in(&b.create_with(json!({"snapshot": snapshot})));
 
     let a = fleet.start("a");

@@ -102,7 +102,8 @@ fn a_node_with_an_empty_cache_wakes_256_mib_after_fetching_under_24() {
     fs::remove_dir_all(fleet.data_dir("a")).unwrap();
 
     let before = fleet.proxy().downloaded();
-    let b = fleet.start("b");
+    // As a node starts by default, so what it fetches for its warm pool counts too.
+    let b = fleet.node("b").without("pool-limit").start();
     let sandbox = sandbox.wake_on(&b);
     assert_eq!(sandbox.sh("echo awake"), "awake");
     let reported = b.api.metric("thawbox_store_fetched_bytes_total", &[]);

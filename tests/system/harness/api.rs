@@ -73,6 +73,20 @@ impl Api {
         operation
     }
 
+    /// The code of a lifecycle call that cannot be served now. A node that
+    /// knows so at once refuses the call; otherwise the operation fails.
+    #[track_caller]
+    pub fn unavailable(&self, path: &str, body: Value) -> String {
+        let reply = self.post(path, body);
+        if reply.status == 202 {
+            return failure(self.finish(&reply)).0;
+        }
+        let error = reply.json(503);
+        assert_eq!(error["retryable"], true);
+        reply.header("retry-after").parse::<u32>().unwrap();
+        error.text("code").into()
+    }
+
     /// The items on the first page of a list.
     #[track_caller]
     pub fn list(&self, path: &str) -> Vec<Value> {

@@ -115,6 +115,7 @@ impl Fleet {
         let launch = Launch::new(self.scratch.clone(), name, self.data_dir(name))
             .env("THAWBOX_ADMIN_KEY", API_KEY)
             .flag("listen", "127.0.0.1:0")
+            // Warm VMs would take the cores, and be counted among a test's own.
             .flag("pool-limit", "0")
             .flag("catalog", format!("sqlite://{}", catalog.display()))
             .flag("master-key-file", self.master_key_file())

@@ -37,7 +37,7 @@ pub const API_KEY: &str = "the-key-of-the-system-tests";
 pub const MIB: u64 = 1 << 20;
 
 /// Long enough that only a hang reaches it, even on a loaded machine.
-pub const PATIENCE: Duration = Duration::from_secs(180);
+pub const PATIENCE: Duration = Duration::from_secs(300);
 
 /// Polls until `probe` has a value.
 #[track_caller]
