@@ -5,11 +5,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use nix::mount::{MsFlags, mount};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::json;
 
-use crate::harness::{Fleet, MIB, Node, Sandbox, mounts_under, vms_under, wait_until};
+use crate::harness::{Fleet, MIB, Node, Sandbox, SmallDisk, mounts_under, vms_under, wait_until};
 
 /// A hypervisor's process.
 struct Vm(Pid);
@@ -194,6 +195,28 @@ fn a_guest_that_has_written_nearly_all_its_memory_can_be_saved() {
     sandbox.act("checkpoint");
     assert_eq!(sandbox.sh("stat -c %s /dev/shm/a"), (350 * MIB).to_string());
     assert_eq!(Vm::of(&fleet, "a").0, vm.0);
+}
+
+#[test]
+fn memory_is_saved_in_parts_from_a_small_inert_data_directory_with_a_long_path() {
+    let fleet = Fleet::new();
+    let disk = SmallDisk::mount(&fleet, 512 * MIB);
+    let point = mounts_under(fleet.dir()).remove(0);
+    let inert = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+    mount(None::<&str>, &point, None::<&str>, inert, None::<&str>).unwrap();
+    let node = (fleet.node("a"))
+        .flag("data-dir", disk.data_dir().join("long,-".repeat(40)))
+        .flag("cache-size", "1MiB")
+        .flag("min-free-space", "16MiB")
+        .start();
+    let sandbox = node.create();
+    sandbox.upload_noise("/dev/shm/held", 48 * MIB);
+
+    disk.leave(24 * MIB);
+    sandbox.act("suspend");
+    disk.release();
+    sandbox.act("wake");
+    sandbox.assert_noise("/dev/shm/held", 48 * MIB);
 }
 
 #[test]
