@@ -12,8 +12,8 @@ use crate::catalog::{Release, Shape};
 use crate::failure::{Code, Failure};
 use crate::guest::Event;
 use crate::guest::protocol::ProcessSpec;
-use crate::ids::ProcessId;
-use crate::sandbox::{Contents, Machine, Purpose};
+use crate::ids::{ProcessId, SandboxId};
+use crate::sandbox::{Author, Contents, Machine, Purpose};
 use crate::store::{RootId, Snapshot};
 
 /// Leaves the programs that most sandboxes start with in the guest's page cache, which all of them share.
@@ -89,14 +89,12 @@ impl Templates {
         booted: Arc<Snapshot>,
     ) -> Result<Machine, Failure> {
         let hypervisor = self.host.hypervisors.preferred();
-        let machine = Machine::restore(
-            &self.host,
-            &**hypervisor,
-            self.author(&release.name),
-            shape,
-            booted,
-        )
-        .await?;
+        // A new name makes the hand-over do all that a real one will.
+        let author = Author {
+            sandbox: SandboxId::generate().into(),
+            ..self.author(&release.name)
+        };
+        let machine = Machine::restore(&self.host, &**hypervisor, author, shape, booted).await?;
         let rehearsing = async {
             run(&machine, FIRST_COMMAND).await?;
             machine.pause().await
