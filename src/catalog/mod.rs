@@ -3,6 +3,7 @@
 //! Every rule that two nodes could race over is one transaction here. Nothing
 //! outside this module sees a query or a row.
 
+mod endings;
 mod idempotency;
 mod nodes;
 mod operations;

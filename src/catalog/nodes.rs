@@ -4,9 +4,9 @@ use jiff::{SignedDuration, Timestamp};
 use sqlx::query;
 use sqlx::sqlite::SqliteRow;
 
-use super::operations::abandon;
+use super::endings::{abandon, give_up};
 use super::rows::{Row, json, now};
-use super::sandboxes::{Ownership, Setback, SetbackReason, release};
+use super::sandboxes::{Ownership, Setback, SetbackReason};
 use super::{Catalog, Result};
 use crate::ids::SandboxId;
 use crate::vmm::Fingerprint;
@@ -101,7 +101,7 @@ impl Catalog {
                 sandbox: row.text("id")?,
                 generation: row.number("generation")?,
             };
-            release(&mut tx, ownership, Some(&setback)).await?;
+            give_up(&mut tx, ownership, &setback).await?;
             lost.push(ownership.sandbox);
         }
         tx.commit().await?;

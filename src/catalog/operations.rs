@@ -3,17 +3,20 @@
 //! Only the oldest open one may run. That falls to the sandbox's owner; with no
 //! owner, to the node that the operation names; and if that node is gone, to any.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use sqlx::query;
 use sqlx::sqlite::SqliteRow;
 
+use super::endings::{abandon, finish};
 use super::idempotency::{self, Idempotency};
 use super::rows::{Row, json, now};
-use super::sandboxes::{self, Ownership, SandboxSpec, Setback, SetbackReason, State};
+use super::sandboxes::{self, SandboxSpec, State};
 use super::{Catalog, Result, Transaction, begin_on};
-use crate::failure::{Code, Failure};
+use crate::failure::Failure;
 use crate::ids::{OperationId, SandboxId, SnapshotId, TenantId};
+
+const MERELY_LATE: SignedDuration = SignedDuration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -68,6 +71,8 @@ pub struct Submission<'a> {
     pub request_id: &'a str,
     pub node: &'a str,
     pub idempotency: Option<&'a Idempotency>,
+    /// The fork that a create belongs to. If that fails, the new sandbox is deleted.
+    pub part_of: Option<OperationId>,
 }
 
 #[derive(Clone, Debug)]
@@ -180,13 +185,18 @@ impl Catalog {
         rows.iter().map(|row| row.text("sandbox_id")).collect()
     }
 
-    /// The open operations of sandboxes whose owner is down, with that owner.
+    /// The open operations of sandboxes whose owner is down, with that owner. One that has
+    /// started is listed only after a while, since an owner that was merely late still ends it.
     pub async fn stranded_operations(&self) -> Result<Vec<(Operation, String)>> {
         let rows = query(
             "SELECT o.*, owner FROM operations o JOIN sandboxes s ON s.id = sandbox_id JOIN nodes n ON n.name = owner
-             WHERE completed_at IS NULL AND lease_expires_at <= $1",
+             WHERE completed_at IS NULL AND lease_expires_at <= CASE WHEN started_at IS NULL THEN $1 ELSE $2 END",
         );
-        let rows = rows.bind(now()).fetch_all(&self.pool).await?;
+        let rows = rows
+            .bind(now())
+            .bind((Timestamp::now() - MERELY_LATE).as_microsecond())
+            .fetch_all(&self.pool)
+            .await?;
         rows.iter()
             .map(|row| Ok((operation(row)?, row.text("owner")?)))
             .collect()
@@ -258,9 +268,21 @@ async fn enqueue(
     if let Some(earlier) = idempotency::bind(&mut tx, by.tenant, by.idempotency, id).await? {
         return Ok(earlier);
     }
+    insert(&mut tx, id, sandbox, action, by).await?;
+    tx.commit().await?;
+    Ok(id)
+}
+
+pub(super) async fn insert(
+    tx: &mut Transaction,
+    id: OperationId,
+    sandbox: SandboxId,
+    action: &Action,
+    by: &Submission<'_>,
+) -> Result<()> {
     query(
-        "INSERT INTO operations (id, tenant_id, sandbox_id, turn, request_id, action_json, node, progress, created_at, updated_at)
-         SELECT $1, $2, $3, COALESCE(MAX(turn), 0) + 1, $4, $5, $6, '', $7, $7 FROM operations WHERE sandbox_id = $3",
+        "INSERT INTO operations (id, tenant_id, sandbox_id, turn, request_id, action_json, node, part_of, progress, created_at, updated_at)
+         SELECT $1, $2, $3, COALESCE(MAX(turn), 0) + 1, $4, $5, $6, $7, '', $8, $8 FROM operations WHERE sandbox_id = $3",
     )
     .bind(id.to_string())
     .bind(by.tenant.to_string())
@@ -268,66 +290,9 @@ async fn enqueue(
     .bind(by.request_id)
     .bind(json(action))
     .bind(by.node)
-    .bind(now())
-    .execute(&mut *tx)
-    .await?;
-    tx.commit().await?;
-    Ok(id)
-}
-
-async fn finish(
-    tx: &mut Transaction,
-    id: OperationId,
-    outcome: &std::result::Result<Outcome, Failure>,
-) -> Result<()> {
-    query(
-        "UPDATE operations SET outcome_json = $2, progress = '', completed_at = $3, updated_at = $3
-         WHERE id = $1 AND completed_at IS NULL",
-    )
-    .bind(id.to_string())
-    .bind(json(outcome))
+    .bind(by.part_of.map(String::from))
     .bind(now())
     .execute(&mut **tx)
     .await?;
-    Ok(())
-}
-
-/// Fails the operations that `node` had begun.
-pub(super) async fn abandon(
-    tx: &mut Transaction,
-    node: &str,
-    only: Option<SandboxId>,
-    why: &str,
-) -> Result<()> {
-    let rows = query(
-        "SELECT o.id, sandbox_id, generation, state, owner FROM operations o JOIN sandboxes s ON s.id = sandbox_id
-         WHERE completed_at IS NULL AND started_at IS NOT NULL AND node = $1 AND ($2 IS NULL OR sandbox_id = $2)",
-    )
-    .bind(node)
-    .bind(only.map(String::from))
-    .fetch_all(&mut **tx)
-    .await?;
-    for row in rows {
-        finish(
-            tx,
-            row.text("id")?,
-            &Err(Code::OperationFailed.because(why)),
-        )
-        .await?;
-        // A create that died before it took its sandbox would leave it `creating` for ever.
-        if row.text::<State>("state")? == State::Creating
-            && row.maybe_text::<String>("owner")?.is_none()
-        {
-            let nobody = Ownership {
-                sandbox: row.text("sandbox_id")?,
-                generation: row.number("generation")?,
-            };
-            let setback = Setback {
-                reason: SetbackReason::StartFailed,
-                message: why.into(),
-            };
-            sandboxes::release(tx, nobody, Some(&setback)).await?;
-        }
-    }
     Ok(())
 }

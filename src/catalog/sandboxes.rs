@@ -193,7 +193,7 @@ impl Catalog {
     /// Gives up a sandbox that no longer runs: it is suspended at its head, or has failed.
     pub async fn give_up(&self, owner: Ownership, setback: &Setback) -> Result<()> {
         let mut tx = self.begin().await?;
-        release(&mut tx, owner, Some(setback)).await?;
+        super::endings::give_up(&mut tx, owner, setback).await?;
         Ok(tx.commit().await?)
     }
 

@@ -126,6 +126,8 @@ CREATE TABLE operations (
     action_json TEXT NOT NULL,
     -- Runs it if the sandbox has no owner by then. Once it has started, the node that runs it.
     node TEXT NOT NULL,
+    -- The fork that this create belongs to.
+    part_of TEXT REFERENCES operations,
     progress TEXT NOT NULL,
     outcome_json TEXT,
     created_at BIGINT NOT NULL,
@@ -134,6 +136,7 @@ CREATE TABLE operations (
     updated_at BIGINT NOT NULL,
     UNIQUE (sandbox_id, turn)
 );
+CREATE INDEX operations_by_fork ON operations (part_of) WHERE part_of IS NOT NULL;
 CREATE INDEX open_operations ON operations (sandbox_id, turn) WHERE completed_at IS NULL;
 
 CREATE TABLE sessions (

@@ -36,6 +36,7 @@ fn on(tenant: TenantId, node: &str) -> Submission<'_> {
         request_id: "request",
         node,
         idempotency: None,
+        part_of: None,
     }
 }
 
@@ -213,6 +214,89 @@ async fn a_dead_nodes_queue_is_taken_over_and_what_it_had_begun_fails() {
         .unwrap();
     assert!(create.outcome.unwrap().is_err());
     assert_eq!(scene.record().await.state, State::Failed);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_was_queued_for_a_sandbox_that_lost_work_fails_but_for_a_delete() {
+    let scene = Scene::new().await;
+    let owner = scene.running_on_a().await;
+    scene
+        .commit(owner, SnapshotReason::Checkpoint)
+        .await
+        .unwrap();
+    let by = on(scene.tenant, "b");
+    let suspend = scene
+        .catalog
+        .submit(scene.sandbox, &Action::Suspend, &by)
+        .await
+        .unwrap();
+    let delete = scene
+        .catalog
+        .submit(scene.sandbox, &Action::Delete, &by)
+        .await
+        .unwrap();
+    scene
+        .catalog
+        .write_off("a", None, "its work is lost")
+        .await
+        .unwrap();
+
+    let suspend = scene.catalog.operation(suspend).await.unwrap().unwrap();
+    assert_eq!(
+        suspend.outcome.unwrap().unwrap_err().message,
+        "its work is lost"
+    );
+    assert_eq!(scene.start_next("b").await, Some(delete));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_copies_of_a_fork_whose_node_died_are_deleted() {
+    let scene = Scene::new().await;
+    scene.running_on_a().await;
+    let fork = Action::Fork {
+        count: 2,
+        snapshot: None,
+        node: None,
+    };
+    scene
+        .catalog
+        .submit(scene.sandbox, &fork, &on(scene.tenant, "a"))
+        .await
+        .unwrap();
+    let by = Submission {
+        part_of: scene.start_next("a").await,
+        ..on(scene.tenant, "b")
+    };
+    let copy = SandboxId::generate();
+    let create = scene
+        .catalog
+        .submit_create(copy, &spec(), None, false, &by)
+        .await
+        .unwrap();
+    scene.catalog.write_off("a", None, "gone").await.unwrap();
+
+    scene.finish(create).await;
+    let next = scene.catalog.start_next(copy, "b").await.unwrap();
+    assert_eq!(next.unwrap().action, Action::Delete);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_owner_that_is_merely_late_keeps_the_operation_that_it_has_begun() {
+    let scene = Scene::new().await;
+    scene.running_on_a().await;
+    scene
+        .catalog
+        .submit(scene.sandbox, &Action::Suspend, &on(scene.tenant, "a"))
+        .await
+        .unwrap();
+    scene.start_next("a").await.unwrap();
+    for (lapsed_for, stranded) in [(SignedDuration::ZERO, 0), (LONG, 1)] {
+        scene.lease("a", "a", -lapsed_for).await;
+        assert_eq!(
+            scene.catalog.stranded_operations().await.unwrap().len(),
+            stranded
+        );
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

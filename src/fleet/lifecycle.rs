@@ -29,6 +29,7 @@ impl Call {
             request_id: &self.request_id,
             node,
             idempotency: self.idempotency.as_ref(),
+            part_of: None,
         }
     }
 }

@@ -1,18 +1,16 @@
 //! Forking: one snapshot, and a new sandbox created from it for each copy.
 //!
-//! A fork makes all its copies or none.
+//! A fork makes all its copies or none: the catalog deletes those of one that fails.
 
 use std::time::Duration;
 
 use super::memory::Reservation;
 use super::state::ForkPoint;
 use super::steps::outcome;
-use super::task::{Task, insist};
-use crate::catalog::{
-    Action, Operation, Outcome, Sandbox, SandboxSpec, SnapshotReason, Submission,
-};
+use super::task::Task;
+use crate::catalog::{Operation, Outcome, Sandbox, SandboxSpec, SnapshotReason, Submission};
 use crate::failure::{Code, Failure};
-use crate::ids::{OperationId, SandboxId, SnapshotId};
+use crate::ids::{SandboxId, SnapshotId};
 
 /// The parent's other operations wait meanwhile, so a node that has died must not hold them for ever.
 const COPY_DEADLINE: Duration = Duration::from_secs(300);
@@ -41,23 +39,17 @@ impl Task {
             request_id: &operation.request_id,
             node: &node,
             idempotency: None,
+            part_of: Some(operation.id),
         };
-        let mut forks = Vec::new();
-        let copying = self.copy(parent, snapshot.id, count, memory, &by, &mut forks);
+
+        let copying = self.copy(parent, snapshot.id, count, memory, &by);
         let interrupted = || Err(Code::ServiceUnavailable.because("the node is shutting down"));
-        if let Err(failure) = self
+        let forks = self
             .node
             .draining
             .run_until_cancelled(copying)
             .await
-            .unwrap_or_else(interrupted)
-        {
-            for fork in forks {
-                insist(|| self.catalog().submit(fork, &Action::Delete, &by)).await?;
-            }
-            self.node.surroundings.call_on(by.node);
-            return Err(failure);
-        }
+            .unwrap_or_else(interrupted)?;
         Ok(Outcome {
             forks,
             ..outcome(parent.state, Some(&snapshot))
@@ -71,9 +63,8 @@ impl Task {
         count: u32,
         mut memory: Option<Reservation>,
         by: &Submission<'_>,
-        forks: &mut Vec<SandboxId>,
-    ) -> Result<(), Failure> {
-        let mut creates: Vec<OperationId> = Vec::new();
+    ) -> Result<Vec<SandboxId>, Failure> {
+        let (mut forks, mut creates) = (Vec::new(), Vec::new());
         for _ in 0..count {
             let id = SandboxId::generate();
             let spec = SandboxSpec {
@@ -104,6 +95,6 @@ impl Task {
                 .and_then(|create| create.outcome)
                 .unwrap_or_else(late)?;
         }
-        Ok(())
+        Ok(forks)
     }
 }

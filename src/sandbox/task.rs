@@ -180,9 +180,7 @@ impl Task {
 
     /// The sandbox as the catalog has it. A VM that the catalog no longer gives to this node is discarded.
     pub async fn record(&mut self) -> Result<Sandbox, Failure> {
-        let record = self
-            .catalog()
-            .sandbox(self.id)
+        let record = insist(|| self.catalog().sandbox(self.id))
             .await?
             .ok_or_else(|| Failure::not_found("sandbox", self.id))?;
         if self
@@ -304,7 +302,7 @@ impl Task {
     }
 }
 
-/// Repeats a catalog write that records what has already happened.
+/// Repeats a call on the catalog whose failure would leave it at odds with what has already happened.
 pub(super) async fn insist<T, F: Future<Output = Result<T, CatalogError>>>(
     write: impl Fn() -> F,
 ) -> Result<T, CatalogError> {
