@@ -13,10 +13,11 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use prometheus::IntGauge;
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
+
 use tokio_util::sync::CancellationToken;
 
 use super::config::Settings;
+use super::signals::Signals;
 use crate::catalog::Catalog;
 use crate::fleet::{self, BaseSource, Fleet, Identity};
 use crate::guest::initramfs::agent_archive;
@@ -46,17 +47,7 @@ pub fn run(settings: Settings) -> Result<ExitCode> {
 }
 
 async fn serve(settings: Settings) -> Result<ExitCode> {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
-    let stop = async {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    };
-    tokio::pin!(stop);
+    let mut signals = Signals::catch()?;
 
     let (_lock, home) = hold_data_dir(&settings.data_dir)?;
     let listener = bind(settings.listen).await?;
@@ -74,7 +65,7 @@ async fn serve(settings: Settings) -> Result<ExitCode> {
     };
     let fleet = tokio::select! {
         fleet = assemble(&settings, identity) => Arc::new(fleet?),
-        () = &mut stop => return Ok(ExitCode::SUCCESS),
+        _ = signals.next() => return Ok(ExitCode::SUCCESS),
     };
 
     tokio::spawn(fleet.clone().watch_disk());
@@ -98,7 +89,7 @@ async fn serve(settings: Settings) -> Result<ExitCode> {
     };
     let failure = tokio::select! {
         failure = fleet.run(&base) => Some(failure),
-        () = stop => None,
+        _ = signals.next() => None,
     };
     tracing::info!("shutting down");
     let unsaved = fleet.leave(settings.shutdown_timeout).await;
@@ -144,6 +135,9 @@ async fn assemble(settings: &Settings, identity: Identity) -> Result<Fleet> {
         max_bytes: settings.cache_size,
     };
     let bucket = Bucket::connect(&settings.bucket)?;
+    let store_shares_disk = bucket
+        .directory()
+        .is_some_and(|dir| volumes.space().holds(dir));
     let (store, master, platform_key) =
         fleet::found(&catalog, bucket, &settings.master_key_file, cache).await?;
 
@@ -151,6 +145,7 @@ async fn assemble(settings: &Settings, identity: Identity) -> Result<Fleet> {
         node: settings.node_name.clone(),
         catalog,
         store,
+        store_shares_disk,
         volumes,
         memory: guest_memory(settings, hypervisors.preferred().extra_memory_mib()),
         hypervisors,

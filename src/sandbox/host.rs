@@ -22,6 +22,8 @@ pub struct Host {
     pub node: String,
     pub catalog: Catalog,
     pub store: Store,
+    /// Whether the store is a directory on the volumes' disk, where a spill needs room before it makes any.
+    pub store_shares_disk: bool,
     pub volumes: Volumes,
     pub hypervisors: Hypervisors,
     pub memory: Memory,

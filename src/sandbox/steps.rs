@@ -159,12 +159,8 @@ impl Task {
             ..
         } = self.live()?;
         let (running, leaving) = (*state == State::Running, reason == SnapshotReason::Suspend);
-        if running && leaving {
-            machine.sync().await;
-        }
-        if running {
-            machine.pause().await?;
-        }
+        // Even if it is paused: a resume that was given up on may have taken effect since.
+        machine.settle(running && leaving).await?;
         let capture = machine.capture().await;
         // A guest that is leaving must do nothing that its snapshot lacks. Any other need not wait for the upload.
         if running && !leaving {

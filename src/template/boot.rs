@@ -4,6 +4,7 @@
 //! which pages a first command needs.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde_json::json;
 
@@ -19,6 +20,7 @@ use crate::store::{RootId, Snapshot};
 /// Leaves the programs that most sandboxes start with in the guest's page cache, which all of them share.
 const WARM_UP: &str = "python3 -c 'import json, os'; sync";
 const FIRST_COMMAND: &str = "env true";
+const COMMAND_DEADLINE: Duration = Duration::from_secs(180);
 
 impl Templates {
     pub(super) async fn boot(
@@ -115,7 +117,7 @@ async fn run(machine: &Machine, script: &str) -> Result<(), Failure> {
         user: DEFAULT_USER.into(),
         cwd: None,
         env: Default::default(),
-        timeout_ms: Some(120_000),
+        timeout_ms: None,
         stdin: false,
         pty: None,
     };
@@ -138,7 +140,7 @@ async fn run(machine: &Machine, script: &str) -> Result<(), Failure> {
         }
     };
     tokio::select! {
-        ran = running => ran,
+        ran = tokio::time::timeout(COMMAND_DEADLINE, running) => ran.unwrap_or_else(|_| Err(Code::OperationFailed.because(format!("`{script}` hangs in the template")))),
         how = machine.ended() => Err(Code::OperationFailed.because(how)),
     }
 }

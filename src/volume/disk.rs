@@ -28,6 +28,7 @@ pub struct Disk {
     layers: RwLock<Layers>,
     /// Two writes to different sectors of one page must not undo each other.
     patching: Mutex<()>,
+    claim: Mutex<Claim>,
 }
 
 struct Layers {
@@ -43,7 +44,7 @@ pub struct Frozen(Vec<Arc<PageFile>>);
 impl Disk {
     /// `len` is whole pages, and may exceed the snapshot's disk: the rest is zero.
     pub fn new(base: Arc<Snapshot>, len: u64, space: Arc<Space>) -> Self {
-        let top = Arc::new(PageFile::new(space.clone(), Claim::DiskWrite));
+        let top = Arc::new(PageFile::new(space.clone()));
         let layers = RwLock::new(Layers {
             top,
             frozen: Frozen::default(),
@@ -54,6 +55,7 @@ impl Disk {
             space,
             layers,
             patching: Mutex::new(()),
+            claim: Mutex::new(Claim::DiskWrite),
         }
     }
 
@@ -76,9 +78,14 @@ impl Disk {
                 .sum::<u64>()
     }
 
+    /// Sets how far into the node's reserve writes may go.
+    pub fn set_claim(&self, claim: Claim) {
+        *self.claim.lock() = claim;
+    }
+
     /// Fixes the disk as it is now. Later writes do not change what this returns.
     pub fn freeze(&self) -> Frozen {
-        let fresh = Arc::new(PageFile::new(self.space.clone(), Claim::DiskWrite));
+        let fresh = Arc::new(PageFile::new(self.space.clone()));
         let mut layers = self.layers.write();
         let top = std::mem::replace(&mut layers.top, fresh);
         // However many uploads fail, the frozen layers hold each page once.
@@ -121,11 +128,11 @@ impl Disk {
     }
 
     pub(super) fn write(&self, offset: u64, data: &[u8]) -> Result<(), IoFault> {
-        let first = PageIndex::containing(offset);
+        let (first, claim) = (PageIndex::containing(offset), *self.claim.lock());
         if first.offset() == offset
             && let (pages, []) = data.as_chunks()
         {
-            return Ok(self.layers.read().top.put(first, pages)?);
+            return Ok(self.layers.read().top.put(first, pages, claim)?);
         }
         let _patching = self.patching.lock();
         for Piece { index, skip, range } in pieces(offset, data.len()) {
@@ -134,7 +141,7 @@ impl Disk {
                 self.read(index.offset(), &mut page)?;
             }
             page[skip..skip + range.len()].copy_from_slice(&data[range]);
-            self.layers.read().top.put(index, &[page])?;
+            self.layers.read().top.put(index, &[page], claim)?;
         }
         Ok(())
     }

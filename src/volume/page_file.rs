@@ -17,7 +17,6 @@ use crate::store::{PAGE_SIZE, Page, PageIndex, PageSource};
 
 pub struct PageFile {
     space: Arc<Space>,
-    claim: Claim,
     held: RwLock<Held>,
 }
 
@@ -30,10 +29,9 @@ struct Held {
 }
 
 impl PageFile {
-    pub fn new(space: Arc<Space>, claim: Claim) -> Self {
+    pub fn new(space: Arc<Space>) -> Self {
         Self {
             space,
-            claim,
             held: RwLock::default(),
         }
     }
@@ -48,8 +46,8 @@ impl PageFile {
     }
 
     /// Stores consecutive pages. After an error their content is unknown until they are put again.
-    pub fn put(&self, first: PageIndex, pages: &[Page]) -> io::Result<()> {
-        self.space.allow(self.claim)?;
+    pub fn put(&self, first: PageIndex, pages: &[Page], claim: Claim) -> io::Result<()> {
+        self.space.allow(claim)?;
         let held = &mut *self.held.write();
         let mut next = first.0;
         let zero: Vec<bool> = pages.iter().map(|page| *page == [0; PAGE_SIZE]).collect();

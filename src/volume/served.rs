@@ -106,7 +106,7 @@ impl Served {
         let mut wait = SHORTEST_WAIT;
         while let Err(fault) = attempt() {
             let passing = match &fault {
-                IoFault::Store(error) => error.is_transient(),
+                IoFault::Store(error) => can_pass(error),
                 IoFault::Local(error) => {
                     matches!(
                         error.kind(),
@@ -129,10 +129,15 @@ impl Served {
             wait = LONGEST_WAIT.min(wait * 2);
         }
         if wait > SHORTEST_WAIT {
-            self.trouble.lock().take_if(|error| error.is_transient());
+            self.trouble.lock().take_if(|error| can_pass(error));
         }
         Ok(())
     }
+}
+
+/// A rotated key or an edited policy can be mended, but a guest that has died cannot.
+fn can_pass(error: &StoreError) -> bool {
+    error.is_transient() || matches!(error, StoreError::Denied { .. })
 }
 
 /// The mount's files. Each is named by its inode number, which is never reused.

@@ -5,7 +5,8 @@
 
 use std::fs::File;
 use std::io;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use crate::units::MIB;
 
@@ -21,7 +22,7 @@ pub enum Claim {
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "the node's disk is full: {} MiB of space are free and it keeps {} MiB in reserve",
+    "the node's disk is full: {} MiB of space are free and it needs {} MiB",
     free / MIB,
     reserve / MIB
 )]
@@ -61,12 +62,29 @@ impl Space {
     }
 
     pub fn allow(&self, claim: Claim) -> Result<(), NoRoom> {
-        let reserve = match claim {
+        self.keep(self.reserve(claim))
+    }
+
+    /// Whether `bytes` can be on this disk twice, as they are until a store on the same disk has them.
+    pub fn allow_copy(&self, bytes: u64) -> Result<(), NoRoom> {
+        self.keep(self.reserve(Claim::Capture) + bytes)
+    }
+
+    pub fn holds(&self, path: &Path) -> bool {
+        let device = |path: &Path| path.metadata().ok().map(|metadata| metadata.dev());
+        device(path).is_some_and(|theirs| Some(theirs) == device(&self.dir))
+    }
+
+    fn reserve(&self, claim: Claim) -> u64 {
+        match claim {
             Claim::Growth => self.min_free,
             Claim::Hoard => self.min_free / 2,
             Claim::DiskWrite => self.min_free / 4,
             Claim::Capture => self.min_free / 8,
-        };
+        }
+    }
+
+    fn keep(&self, reserve: u64) -> Result<(), NoRoom> {
         let free = self.free_bytes();
         if free < reserve {
             Err(NoRoom { free, reserve })

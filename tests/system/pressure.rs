@@ -192,3 +192,64 @@ fn the_cache_stays_within_its_size() {
     let on_disk = blocks.sum::<u64>() * 512;
     assert!(on_disk < SIZE + SIZE / 4, "the cache takes {on_disk} bytes");
 }
+
+#[test]
+fn a_guest_whose_writes_wait_for_room_can_still_be_suspended() {
+    let fleet = Fleet::new();
+    let disk = SmallDisk::mount(&fleet, 1024 * MIB);
+    let node = (fleet.node("a"))
+        .flag("data-dir", disk.data_dir())
+        .flag("min-free-space", "512MiB")
+        .start();
+    let sandbox = node.create();
+    sandbox.act("checkpoint");
+    // Too little for disk writes, and enough for a capture.
+    squeeze(&node, &disk, 120 * MIB);
+    sandbox.sh("echo kept > note; sync note > /dev/null 2>&1 &");
+    wait_until("the write to wait", || {
+        node.log().contains("a guest's I/O is waiting")
+    });
+    sandbox.act("suspend");
+
+    disk.release();
+    sandbox.act("wake");
+    assert_eq!(sandbox.sh("cat note"), "kept");
+    assert_no_io_error(&sandbox);
+}
+
+#[test]
+fn a_store_on_the_same_disk_is_not_filled_by_moving_writes_to_it() {
+    let fleet = Fleet::new();
+    let disk = SmallDisk::mount(&fleet, 512 * MIB);
+    let store = disk.data_dir().with_file_name("store");
+    let copied = std::process::Command::new("cp")
+        .arg("-r")
+        .arg(fleet.store_dir())
+        .arg(&store)
+        .status();
+    assert!(copied.unwrap().success());
+    let launch = fleet
+        .node("a")
+        .flag("store", format!("file://{}", store.display()));
+    let node = launch
+        .flag("data-dir", disk.data_dir())
+        .flag("min-free-space", MIN_FREE.to_string())
+        .start();
+    let sandbox = node.create();
+    sandbox.upload_noise("large", 80 * MIB);
+    sandbox.sh("sync");
+    squeeze(&node, &disk, 60 * MIB);
+    sandbox.wait_for_reason("disk_pressure");
+    let (_, error) = failure(sandbox.attempt("suspend"));
+    assert!(error.contains("space"), "{error}");
+
+    assert_eq!(
+        walkdir::WalkDir::new(&store).into_iter().count(),
+        walkdir::WalkDir::new(fleet.store_dir()).into_iter().count()
+    );
+
+    disk.release();
+    sandbox.act("suspend");
+    sandbox.act("wake");
+    sandbox.assert_noise("large", 80 * MIB);
+}

@@ -68,7 +68,7 @@ fn a_suspend_without_the_bucket_leaves_the_sandbox_whole_and_a_later_one_works()
 }
 
 #[test]
-fn a_guest_waits_for_a_page_while_the_bucket_is_away() {
+fn a_guest_waits_for_a_page_while_the_bucket_is_away_or_refuses_the_node() {
     let fleet = Fleet::on_s3();
     let (a, b) = (fleet.start("a"), fleet.start("b"));
     let sandbox = a.create();
@@ -82,6 +82,12 @@ fn a_guest_waits_for_a_page_while_the_bucket_is_away() {
         let reader = scope.spawn(|| sandbox.assert_noise("data", 16 * MIB));
         wait_until("the node to give up a request and try again", || {
             b.api.metric("thawbox_store_request_errors_total", &[]) >= 2
+        });
+        fleet.proxy().set(Link::Denying);
+        let errors = || b.api.metric("thawbox_store_request_errors_total", &[]);
+        let before = errors();
+        wait_until("the bucket to refuse again and again", || {
+            errors() >= before + 8 || reader.is_finished()
         });
         assert!(!reader.is_finished());
         fleet.proxy().set(Link::Up);

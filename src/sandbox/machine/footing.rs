@@ -16,7 +16,7 @@ use crate::sandbox::host::Host;
 use crate::store::Snapshot;
 use crate::units::MIB;
 use crate::vmm::VmSpec;
-use crate::volume::{Claim, Disk, PageFile, Volume};
+use crate::volume::{Disk, PageFile, Volume};
 
 /// Covers an emulated boot on a busy host.
 const START_DEADLINE: Duration = Duration::from_secs(180);
@@ -46,7 +46,7 @@ impl Footing {
             u64::from(shape.disk_mib) * MIB,
             space.clone(),
         ));
-        let captured = Arc::new(PageFile::new(space.clone(), Claim::Capture));
+        let captured = Arc::new(PageFile::new(space.clone()));
         let run_dir = host.vms_dir.join(uuid::Uuid::now_v7().to_string());
         std::fs::create_dir(&run_dir).map_err(|error| local("make the VM's folder", &error))?;
         Ok(Self {

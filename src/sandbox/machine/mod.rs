@@ -41,7 +41,7 @@ impl Machine {
     }
 
     /// Has a running guest write its files to its disk, which is all that a cold boot would keep.
-    pub async fn sync(&self) {
+    async fn sync(&self) {
         let syncing = timeout(COURTESY_DEADLINE, async {
             self.agent().await?.perform(&Request::Sync).await
         });

@@ -43,7 +43,7 @@ impl Unsaved {
 
 impl PageSink for Unsaved {
     fn put(&self, first: PageIndex, pages: &[Page]) -> io::Result<()> {
-        self.memory.put(first, pages)
+        self.memory.put(first, pages, Claim::Capture)
     }
 }
 
@@ -54,6 +54,18 @@ pub struct Capture {
 }
 
 impl Machine {
+    /// Pauses for a capture, after a sync if that is wanted.
+    pub async fn settle(&self, sync: bool) -> Result<(), Failure> {
+        // Both wait for the guest's writes, so those get the room that is kept for captures.
+        self.on.unsaved.disk.set_claim(Claim::Capture);
+        if sync {
+            self.sync().await;
+        }
+        let paused = self.pause().await;
+        self.on.unsaved.disk.set_claim(Claim::DiskWrite);
+        paused
+    }
+
     /// Takes the state of a paused guest. What does not fit on the disk at once goes to the bucket in parts.
     pub async fn capture(&mut self) -> Result<Capture, Failure> {
         loop {
@@ -86,7 +98,12 @@ impl Machine {
         if self.on.host.make_room(Claim::DiskWrite).is_err()
             && self.on.unsaved.bytes() >= WORTH_SPILLING
         {
-            self.spill().await?;
+            // There may be room for the capture all the same.
+            if let Err(failure) = self.spill().await
+                && self.on.host.make_room(Claim::Capture).is_err()
+            {
+                return Err(failure);
+            }
         }
         Ok(self.on.host.make_room(Claim::Capture)?)
     }
@@ -123,6 +140,13 @@ impl Machine {
     /// Frees the node's disk of what is unsaved, with no need for a pause or for room.
     /// The root that takes it has no device state: it can never wake, but the next snapshot builds on it.
     pub async fn spill(&mut self) -> Result<(), Failure> {
+        if self.on.host.store_shares_disk {
+            self.on
+                .host
+                .volumes
+                .space()
+                .allow_copy(self.on.unsaved.bytes())?;
+        }
         let disk = self.on.unsaved.disk.freeze();
         let contents = Contents {
             attributes: json!({ "kind": "spill" }),

@@ -30,7 +30,7 @@ const SLOWEST_RATE: u64 = 128 << 10;
 pub struct Backend {
     pub url: String,
     objects: Box<dyn ObjectStore>,
-    directory: Option<PathBuf>,
+    pub directory: Option<PathBuf>,
     /// Whether the fleet object has been seen, so that a directory without it has gone away.
     claimed: AtomicBool,
     #[cfg(test)]
@@ -106,6 +106,11 @@ impl Backend {
         self.request("put", len, put).await?;
         METRICS.uploaded_bytes.inc_by(len);
         Ok(())
+    }
+
+    /// Tries once, since whatever stays is only garbage.
+    pub async fn discard(&self, object: Object) {
+        let _ = tokio::time::timeout(PATIENCE, self.objects.delete(&path(object))).await;
     }
 
     async fn read<F: Future<Output = Result<Bytes, Error>>>(

@@ -72,6 +72,11 @@ impl Bucket {
         self.unblock(move || fleet::owner(&bucket)).await
     }
 
+    /// Where the bucket is, if it is a directory.
+    pub fn directory(&self) -> Option<&std::path::Path> {
+        self.backend.directory.as_deref()
+    }
+
     pub(super) fn url(&self) -> &str {
         &self.backend.url
     }
@@ -89,6 +94,16 @@ impl Bucket {
     pub(super) fn put(&self, object: Object, bytes: Bytes) -> Pending<()> {
         let backend = self.backend.clone();
         self.start(async move { backend.put(object, bytes).await })
+    }
+
+    /// Deletes objects that nothing names, if it can.
+    pub(super) fn discard(&self, objects: Vec<Object>) -> Pending<()> {
+        let backend = self.backend.clone();
+        self.start(async move {
+            futures::future::join_all(objects.into_iter().map(|object| backend.discard(object)))
+                .await;
+            Ok(())
+        })
     }
 
     /// Runs blocking work for an async caller.

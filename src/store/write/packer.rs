@@ -171,6 +171,24 @@ impl<'a> Packer<'a> {
     }
 }
 
+/// Takes back the packs of a write that failed. Each new attempt would otherwise leave more, until
+/// they filled a store that shares the node's disk.
+impl Drop for Packer<'_> {
+    fn drop(&mut self) {
+        if let Some((upload, ..)) = self.uploading.take() {
+            let _ = upload.wait();
+        }
+        if !self.closed.is_empty() && self.store.bucket.directory().is_some() {
+            let packs = self
+                .closed
+                .iter()
+                .map(|pack| Object::Pack(pack.id()))
+                .collect();
+            let _ = self.store.bucket.discard(packs).wait();
+        }
+    }
+}
+
 /// Splits `items` into the contents of frames.
 fn group<'i>(kind: FrameKind, mut items: &'i [&'i [u8]]) -> Vec<&'i [&'i [u8]]> {
     let limit = match kind {

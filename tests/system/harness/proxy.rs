@@ -15,6 +15,8 @@ pub enum Link {
     Down,
     /// Reads pass, and writes wait for the link to change.
     HoldingWrites,
+    /// Every request names an unknown key, so the bucket refuses it.
+    Denying,
 }
 
 #[derive(Default)]
@@ -119,6 +121,9 @@ impl Shared {
                 .lines()
                 .find_map(|line| line.strip_prefix("content-length: "));
             let length = length.map_or(0, |length| length.parse().unwrap());
+            if self.state.lock().link == Link::Denying {
+                head = head.replace("Credential=", "Credential=x");
+            }
             bucket.write_all(head.as_bytes())?;
             io::copy(&mut node.by_ref().take(length), &mut bucket)?;
         }
