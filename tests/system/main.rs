@@ -14,6 +14,7 @@ mod files;
 mod fork;
 mod forwarding;
 mod guest;
+mod hypervisor;
 mod input;
 mod lifecycle;
 mod operating;

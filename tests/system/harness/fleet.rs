@@ -14,7 +14,7 @@ use super::minio::{self, Minio};
 use super::node::{Launch, Node};
 use super::proxy::Proxy;
 use super::scratch::{Scratch, run_dir};
-use super::{API_KEY, provided};
+use super::{API_KEY, Hypervisor, provided};
 
 static SEED: LazyLock<PathBuf> = LazyLock::new(|| {
     let fleet = Fleet::empty();
@@ -112,14 +112,19 @@ impl Fleet {
     /// A node of this fleet, with options that the test may still change.
     pub fn node(&self, name: &str) -> Launch {
         let catalog = self.shared_dir().join("catalog.db");
-        let launch = Launch::new(self.scratch.clone(), name, self.data_dir(name))
+        let hypervisor = Hypervisor::under_test();
+        let mut launch = Launch::new(self.scratch.clone(), name, self.data_dir(name))
             .env("THAWBOX_ADMIN_KEY", API_KEY)
             .flag("listen", "127.0.0.1:0")
             // Warm VMs would take the cores, and be counted among a test's own.
             .flag("pool-limit", "0")
             .flag("catalog", format!("sqlite://{}", catalog.display()))
             .flag("master-key-file", self.master_key_file())
-            .flag("base-image-dir", provided("THAWBOX_TEST_BASE_IMAGE"));
+            .flag("base-image-dir", provided("THAWBOX_TEST_BASE_IMAGE"))
+            .flag("vmm", hypervisor.name());
+        for (variable, program) in hypervisor.variables() {
+            launch = launch.env(variable, program);
+        }
         match &self.s3 {
             None => launch.flag("store", format!("file://{}", self.store_dir().display())),
             Some((proxy, _)) => launch
