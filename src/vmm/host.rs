@@ -57,7 +57,11 @@ impl Cpu {
         let mut flags = field("flags").split(' ');
         Self {
             vendor: vendor.into(),
-            model: format!("{vendor} family {family} model {model}"),
+            // Skylake and Cascade Lake differ in their instructions, but only in this number.
+            model: format!(
+                "{vendor} family {family} model {model} stepping {}",
+                field("stepping")
+            ),
             virtualises: flags.any(|flag| flag == "vmx" || flag == "svm"),
         }
     }
@@ -93,12 +97,12 @@ mod tests {
     fn only_the_vmx_or_svm_flag_itself_counts_as_hardware_support() {
         let cpu = |flags| {
             Cpu::parse(&format!(
-                "vendor_id\t: AuthenticAMD\ncpu family\t: 25\nmodel name\t: EPYC\n\
+                "vendor_id\t: AuthenticAMD\ncpu family\t: 25\nstepping\t: 1\nmodel name\t: EPYC\n\
                  model\t\t: 17\nflags\t\t: {flags}\n"
             ))
         };
         assert!(cpu("fpu svm").virtualises);
         assert!(cpu("fpu svm_lock").check_kvm().is_err());
-        assert_eq!(cpu("").model, "AuthenticAMD family 25 model 17");
+        assert_eq!(cpu("").model, "AuthenticAMD family 25 model 17 stepping 1");
     }
 }

@@ -58,7 +58,7 @@ pub enum VmError {
     #[error("--first-vm-uid must be from {} to {}", .0.start(), .0.end())]
     FirstUid(RangeInclusive<u32>),
     #[error(
-        "cannot limit VMs with cgroups: {0}; run as root, under systemd with Delegate=yes, \
+        "cannot limit VMs with cgroups: {0}; run as root, under systemd with Delegate=yes and KillMode=mixed, \
          and in a container with /sys/fs/cgroup writable"
     )]
     Cgroups(io::Error),

@@ -95,7 +95,11 @@ pub async fn select(options: &Options) -> Result<Hypervisors, VmError> {
         (Choice::Qemu, _) | (Choice::Auto, Err(_)) => (Vec::new(), None),
         (choice, Ok(())) => match firecracker::find(options).await {
             Ok(releases) => (releases, None),
-            Err(why) if choice == Choice::Auto && options.firecracker.is_empty() => {
+            Err(why)
+                if choice == Choice::Auto
+                    && options.firecracker.is_empty()
+                    && options.jailer.is_empty() =>
+            {
                 (Vec::new(), Some(why))
             }
             Err(error) => return Err(error),

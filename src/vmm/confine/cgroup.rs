@@ -49,6 +49,14 @@ impl Cgroup {
         for (hierarchy, folder) in hierarchies.iter().zip(&cgroup.folders) {
             fs::create_dir(folder).map_err(about(folder))?;
             let set = |file: &str, value: u64| write(&folder.join(file), value);
+            // Swap would lift the limit, and put a guest's memory on the host's disk in clear.
+            let set_if_there = |file: &str, value| {
+                if folder.join(file).exists() {
+                    set(file, value)
+                } else {
+                    Ok(())
+                }
+            };
             for controller in &hierarchy.controllers {
                 match (controller, hierarchy.unified) {
                     (Controller::Cpu, true) => set("cpu.max", cpu.into()),
@@ -57,8 +65,11 @@ impl Cgroup {
                         Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
                         other => other,
                     },
-                    (Controller::Memory, true) => set("memory.max", memory),
-                    (Controller::Memory, false) => set("memory.limit_in_bytes", memory),
+                    (Controller::Memory, true) => {
+                        set("memory.max", memory).and_then(|()| set_if_there("memory.swap.max", 0))
+                    }
+                    (Controller::Memory, false) => set("memory.limit_in_bytes", memory)
+                        .and_then(|()| set_if_there("memory.swappiness", 0)),
                     (Controller::Pids, _) => {
                         set("pids.max", (spec.vcpu + THREADS_BESIDE_VCPUS).into())
                     }

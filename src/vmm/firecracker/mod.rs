@@ -14,6 +14,7 @@ mod vcpus;
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::SystemTime;
 use std::{fs, io};
 
 use async_trait::async_trait;
@@ -30,6 +31,8 @@ use instance::{Instance, Start};
 
 pub struct Firecracker {
     release: Release,
+    /// Of the binary, when its version was read.
+    stamp: Option<(u64, SystemTime)>,
     confinement: Arc<Confinement>,
     cpu_template: Option<Value>,
     fingerprint: Fingerprint,
@@ -49,6 +52,7 @@ impl Firecracker {
                 accelerator: "kvm".into(),
                 cpu: guest_cpu(cpu, cpu_template.as_ref()),
             },
+            stamp: stamp(&release.firecracker),
             release,
             confinement,
             cpu_template,
@@ -56,6 +60,10 @@ impl Firecracker {
     }
 
     async fn start(&self, spec: VmSpec, start: Start) -> Result<Box<dyn Vm>, VmError> {
+        // The jailer copies the binary anew for each VM, whose snapshots would name the wrong version.
+        if stamp(&self.release.firecracker) != self.stamp {
+            return Err(VmError::Unusable { path: self.release.firecracker.clone(), name: "Firecracker", reason: "it has changed since the node started; restart the node, and keep the old version at another path".into() });
+        }
         let limits = self.confinement.limits;
         let requests = match start {
             Start::Boot { .. } => machine::boot(&spec, limits, self.cpu_template.as_ref()),
@@ -68,6 +76,11 @@ impl Firecracker {
             _network: spec.network,
         }))
     }
+}
+
+fn stamp(program: &Path) -> Option<(u64, SystemTime)> {
+    let metadata = program.metadata().ok()?;
+    Some((metadata.len(), metadata.modified().ok()?))
 }
 
 /// Reads a custom CPU template. Firecracker judges its contents, at the first boot.
