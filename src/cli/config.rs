@@ -42,6 +42,16 @@ pub struct Settings {
     pub log_format: telemetry::LogFormat,
 }
 
+impl Settings {
+    /// What sandboxes may reserve.
+    pub fn guest_capacity_mib(&self) -> u64 {
+        let real = self
+            .guest_memory
+            .unwrap_or_else(crate::sandbox::host_memory::for_guests);
+        real / MIB * self.memory_overcommit_percent / 100
+    }
+}
+
 #[derive(Debug, Default, clap::Args, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct NodeOptions {

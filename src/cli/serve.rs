@@ -166,10 +166,7 @@ async fn assemble(settings: &Settings, identity: Identity) -> Result<Fleet> {
 }
 
 fn guest_memory(settings: &Settings, extra_mib: u32) -> Memory {
-    let real = settings
-        .guest_memory
-        .unwrap_or_else(host_memory::for_guests);
-    let capacity_mib = real / MIB * settings.memory_overcommit_percent / 100;
+    let capacity_mib = settings.guest_capacity_mib();
     let gauge = |name, help| telemetry::register(IntGauge::new(name, help));
     gauge(
         "thawbox_memory_capacity_bytes",

@@ -140,6 +140,8 @@ fn command(name: &str, data_dir: &Path, demo: &Demo, workspace: &Workspace) -> R
         .args(["serve", "--listen=127.0.0.1:0", "--log-format=text"])
         // Filling a pool would fetch bytes that belong to no step.
         .arg("--pool-limit=0")
+        // Its four guests touch a fraction of what they reserve, so a small machine will do.
+        .arg("--guest-memory=4GiB")
         .args(["--node-name", name])
         .args(["--store", &directory_url(&shared.join("store"))?])
         .arg(format!(

@@ -7,6 +7,7 @@ use std::path::Path;
 use super::{Problem, Verdict};
 use crate::cli::config::Settings;
 use crate::template::base;
+use crate::units::{MIB, format_size};
 use crate::vmm::{Hypervisor, Hypervisors};
 use crate::{guest, net};
 
@@ -33,6 +34,17 @@ pub fn cgroups(hypervisors: &Hypervisors) -> Verdict {
     match hypervisors.cgroup_homes() {
         Ok(homes) => Verdict::Good(format!("VMs are limited under {}", listed(&homes))),
         Err(why) => Verdict::Warning(Problem::self_explaining(why)),
+    }
+}
+
+pub fn memory(settings: &Settings) -> Result<String, Problem> {
+    let bytes = settings.guest_capacity_mib() * MIB;
+    match bytes >= 1024 * MIB {
+        true => Ok(format!("sandboxes may reserve {}", format_size(bytes))),
+        false => Err(Problem::new(
+            format!("sandboxes may reserve only {}", format_size(bytes)),
+            "use a larger machine, or raise --guest-memory or --memory-overcommit",
+        )),
     }
 }
 

@@ -93,6 +93,7 @@ pub async fn run(settings: Settings) -> Result<ExitCode> {
         }
         Err(error) => report.add("hypervisor", Err(Problem::self_explaining(error)))?,
     }
+    report.add("memory", host::memory(&settings))?;
     report.add("FUSE", host::fuse())?;
     report.add("network", host::network().await)?;
     report.add("guest agent", host::agent())?;
