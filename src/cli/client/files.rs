@@ -64,6 +64,11 @@ impl Files<'_> {
         self.post(":symlink", &body).await
     }
 
+    pub async fn rename(&self, path: &str, to: &str) -> Result<Reply<Entry>> {
+        self.post(":move", &json!({"path": path, "user": self.user, "to": to}))
+            .await
+    }
+
     /// The API sets a mode only on what it makes, so this takes the guest's own `chmod`.
     pub async fn change_mode(&self, path: &str, mode: u32) -> Result<()> {
         let command = ["chmod", "--", &format!("{mode:03o}"), path];

@@ -211,8 +211,12 @@ impl Client {
 }
 
 pub fn is_not_found(error: &anyhow::Error) -> bool {
+    refused_with(error, StatusCode::NOT_FOUND)
+}
+
+pub fn refused_with(error: &anyhow::Error, status: StatusCode) -> bool {
     let refusal = error.downcast_ref::<Refusal>();
-    refusal.is_some_and(|refusal| refusal.status == StatusCode::NOT_FOUND)
+    refusal.is_some_and(|refusal| refusal.status == status)
 }
 
 fn is_loopback(url: &Url) -> bool {

@@ -42,7 +42,14 @@ pub async fn copy(
     let name = rules.name_in_target((source, source_is), (target, target_is))?;
 
     let download = Download { files, output };
-    let target = Path::new(target);
+    // A link to a file stands for that file, which is then replaced only once it is whole.
+    let is_device = ["/dev/", "/proc/"]
+        .iter()
+        .any(|folder| target.starts_with(folder));
+    let linked = fs::canonicalize(target)
+        .ok()
+        .filter(|real| !is_device && real.is_file());
+    let target = linked.as_deref().unwrap_or(Path::new(target));
     match (name, target_is) {
         (Some(name), _) => {
             let folder = Folder::open(target)?;

@@ -6,8 +6,10 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use crate::cli::client::refused_with;
 use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, stream};
+use reqwest::StatusCode;
 use tokio_util::io::ReaderStream;
 use walkdir::WalkDir;
 
@@ -99,10 +101,27 @@ async fn copy_leaf(
 }
 
 async fn copy_file(files: Files<'_>, source: &Path, target: &str, output: Output) -> Result<()> {
-    let file = tokio::fs::File::open(source).await?;
-    let mode = mode(&file.metadata().await?);
-    let body = reqwest::Body::wrap_stream(ReaderStream::with_capacity(file, CHUNK_BYTES));
-    output.json_only(&files.write(target, mode, body).await?.json)
+    let mode = mode(&fs::metadata(source)?);
+    let write = async |path: &str| {
+        let file = tokio::fs::File::open(source).await?;
+        files
+            .write(
+                path,
+                mode,
+                reqwest::Body::wrap_stream(ReaderStream::with_capacity(file, CHUNK_BYTES)),
+            )
+            .await
+    };
+    let written = match write(target).await {
+        // A read-only file, such as one of git's objects, replaces its own earlier copy.
+        Err(refusal) if mode & 0o200 == 0 && refused_with(&refusal, StatusCode::FORBIDDEN) => {
+            let beside = format!("{target}.thawbox-new");
+            write(&beside).await.map_err(|_| refusal)?;
+            files.rename(&beside, target).await
+        }
+        written => written,
+    };
+    output.json_only(&written?.json)
 }
 
 fn mode(metadata: &fs::Metadata) -> u32 {

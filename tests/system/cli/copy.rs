@@ -83,3 +83,35 @@ fn cp_keeps_a_tree_whole_and_inside_its_target() {
     cp("box:d .").exits(1).complains("d/folder");
     assert_eq!([read("d/file"), read("outside/file")], ["theirs\n", "ours"]);
 }
+
+#[test]
+fn cp_replaces_a_read_only_copy_and_spares_a_linked_file_when_it_fails() {
+    let fleet = Fleet::new();
+    let node = fleet.start("a");
+    let sandbox = node.create_with(json!({"template": "base", "name": "box"}));
+    let cp = |rest: &str| {
+        let mut command = at(&node, &format!("cp {rest}"));
+        command.current_dir(fleet.dir());
+        command
+    };
+    let object = fleet.dir().join("object");
+    for content in ["first", "second"] {
+        fs::write(&object, content).unwrap();
+        fs::set_permissions(&object, Permissions::from_mode(0o444)).unwrap();
+        cp("object box:").prints();
+    }
+    assert_eq!(sandbox.sh("ls; cat object"), "object\nsecond");
+
+    let link = fleet.dir().join("link");
+    symlink("object", &link).unwrap();
+    assert!(
+        !cp("box:/etc/shadow link")
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    assert_eq!(fs::read_to_string(&object).unwrap(), "second");
+    cp("box:/etc/passwd link").prints();
+    assert!(link.is_symlink() && fs::read_to_string(&object).unwrap().starts_with("root:"));
+}
