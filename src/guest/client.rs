@@ -21,7 +21,11 @@ const CLOCK_TOLERANCE: Duration = Duration::from_millis(50);
 #[derive(Debug, thiserror::Error)]
 pub enum AgentError {
     #[error("{message}")]
-    Refused { fault: Fault, message: String },
+    Refused {
+        fault: Fault,
+        message: String,
+        field: Option<String>,
+    },
     #[error(
         "the connection to the guest ended, as it does when a sandbox is suspended, deleted or lost: {0}"
     )]
@@ -93,9 +97,21 @@ impl Agent {
     /// Sends a request and reads the first reply.
     pub async fn call(&mut self, request: &Request) -> Result<Reply, AgentError> {
         self.send(request).await?;
-        tokio::time::timeout(ANSWER_DEADLINE, self.reply())
+        let mut reply = tokio::time::timeout(ANSWER_DEADLINE, self.reply())
             .await
-            .map_err(io::Error::from)?
+            .map_err(io::Error::from)?;
+        if let (
+            Request::File { .. },
+            Err(AgentError::Refused {
+                fault: Fault::Invalid,
+                field,
+                ..
+            }),
+        ) = (request, &mut reply)
+        {
+            field.get_or_insert_with(|| "path".into());
+        }
+        reply
     }
 
     /// Calls for something that has no result.
@@ -212,9 +228,18 @@ impl Agent {
 
 fn parse(kind: Kind, data: &[u8]) -> Result<Reply, AgentError> {
     match (kind, serde_json::from_slice(data)) {
-        (Kind::Message, Ok(Reply::Failed { fault, message })) => {
-            Err(AgentError::Refused { fault, message })
-        }
+        (
+            Kind::Message,
+            Ok(Reply::Failed {
+                fault,
+                message,
+                field,
+            }),
+        ) => Err(AgentError::Refused {
+            fault,
+            message,
+            field,
+        }),
         (Kind::Message, Ok(reply)) => Ok(reply),
         _ => Err(AgentError::Garbled),
     }

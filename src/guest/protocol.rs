@@ -162,6 +162,9 @@ pub enum Reply {
     Failed {
         fault: Fault,
         message: String,
+        /// The part of the request that is at fault, where the agent can tell.
+        #[serde(default)]
+        field: Option<String>,
     },
     Hello {
         version: u32,

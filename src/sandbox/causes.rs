@@ -43,6 +43,11 @@ impl From<StoreError> for Failure {
 impl From<AgentError> for Failure {
     fn from(error: AgentError) -> Self {
         let code = match &error {
+            AgentError::Refused {
+                field: Some(field),
+                message,
+                ..
+            } => return Self::invalid(field, message),
             AgentError::Refused { fault, .. } => match fault {
                 Fault::NotFound => Code::NotFound,
                 Fault::PermissionDenied => Code::Forbidden,

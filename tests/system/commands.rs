@@ -84,6 +84,7 @@ fn a_command_runs_as_whom_where_and_with_what_it_is_told() {
     }
     for (field, value) in [("user", "no-such-user"), ("cwd", "/no/such/folder")] {
         let refusal = sandbox.post(":exec", json!({"command": ["true"], field: value}));
+        assert_eq!(refusal.json(400)["details"][0]["value"], field);
         assert!(
             refusal
                 .error(400, "invalid_request")

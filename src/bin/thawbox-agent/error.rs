@@ -17,6 +17,9 @@ pub enum Error {
     /// The node is told, and the connection goes on.
     #[error("{1}")]
     Failed(Fault, String),
+    /// The same, for a request whose named field cannot work.
+    #[error("{1}")]
+    BadField(&'static str, String),
     /// Nothing more can be said on this connection.
     #[error("the connection is closed")]
     Closed,
@@ -59,7 +62,8 @@ fn fault_of(errno: Errno) -> Fault {
         ENOENT => Fault::NotFound,
         EACCES | EPERM | EROFS => Fault::PermissionDenied,
         EINVAL | EISDIR | ENOTDIR | ELOOP | ENAMETOOLONG | EXDEV => Fault::Invalid,
-        EEXIST | ENOTEMPTY | EBUSY | ETXTBSY | EPIPE | ESRCH => Fault::Conflict,
+        EEXIST | ENOTEMPTY | EBUSY | ETXTBSY | EPIPE | ESRCH | EIO | ENXIO | ENODEV
+        | EOPNOTSUPP => Fault::Conflict,
         ENOSPC | EDQUOT | EFBIG | ENOMEM | EAGAIN | EMFILE | ENFILE => Fault::Exhausted,
         _ => Fault::Other,
     }

@@ -100,13 +100,16 @@ fn resolve(spec: &str, passwd: &str, group_file: &str) -> Result<User> {
         Some((name, group)) => (name, Some(group)),
         None => (spec, None),
     };
-    let mut user = find_account(name, passwd)
-        .ok_or_else(|| Error::invalid(format!("there is no user {name:?} in /etc/passwd")))?;
+    let mut user = find_account(name, passwd).ok_or_else(|| {
+        Error::BadField("user", format!("there is no user {name:?} in /etc/passwd"))
+    })?;
     if let Some(group) = group {
         user.gid = groups_mentioning(group, group_file)
             .find_map(|(name, gid, _)| (name == group).then_some(gid))
             .or_else(|| parse_id(group))
-            .ok_or_else(|| Error::invalid(format!("there is no group {group:?} in /etc/group")))?;
+            .ok_or_else(|| {
+                Error::BadField("user", format!("there is no group {group:?} in /etc/group"))
+            })?;
     }
     user.groups = groups_mentioning(&user.name, group_file)
         .filter(|(_, _, members)| members.split(',').any(|member| member == user.name))

@@ -107,19 +107,23 @@ impl<'a> Connection<'a> {
 
     /// Tells the node why its request failed, if it can still be told.
     pub fn report(&mut self, error: Error) -> Result<()> {
-        match error {
-            Error::Failed(fault, mut message) => {
-                // A message may quote input of any length. Its end has the cause.
-                const KEPT_BYTES: usize = 4096;
-                if message.len() > 2 * KEPT_BYTES {
-                    let from = message.floor_char_boundary(KEPT_BYTES);
-                    let to = message.floor_char_boundary(message.len() - KEPT_BYTES);
-                    message.replace_range(from..to, "…");
-                }
-                self.send(&Reply::Failed { fault, message })
-            }
-            Error::Closed => Err(Error::Closed),
+        let (fault, mut message, field) = match error {
+            Error::Failed(fault, message) => (fault, message, None),
+            Error::BadField(field, message) => (Fault::Invalid, message, Some(field.into())),
+            Error::Closed => return Err(Error::Closed),
+        };
+        // A message may quote input of any length. Its end has the cause.
+        const KEPT_BYTES: usize = 4096;
+        if message.len() > 2 * KEPT_BYTES {
+            let from = message.floor_char_boundary(KEPT_BYTES);
+            let to = message.floor_char_boundary(message.len() - KEPT_BYTES);
+            message.replace_range(from..to, "…");
         }
+        self.send(&Reply::Failed {
+            fault,
+            message,
+            field,
+        })
     }
 
     /// Reports an error and ends a connection on which the node may still be sending.

@@ -146,12 +146,15 @@ fn working_folder(user: &User, asked: Option<&str>) -> Result<PathBuf> {
         Ok(()) => Ok(folder),
         // System accounts often have a home that does not exist.
         Err(_) if asked.is_none() => Ok(Path::new("/").into()),
-        Err(errno) => Err(Error::invalid(format!(
-            "{} cannot work in {}: {}",
-            user.name,
-            folder.display(),
-            errno.desc()
-        ))),
+        Err(errno) => Err(Error::BadField(
+            "cwd",
+            format!(
+                "{} cannot work in {}: {}",
+                user.name,
+                folder.display(),
+                errno.desc()
+            ),
+        )),
     }
 }
 
