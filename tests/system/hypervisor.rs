@@ -27,3 +27,33 @@ fn guests_run_on_the_hypervisor_under_test() {
         }
     }
 }
+
+#[test]
+fn with_kvm_auto_takes_firecracker_or_else_qemu_and_says_so() {
+    if !Hypervisor::firecracker_or_skip() {
+        return;
+    }
+    let fleet = Fleet::new();
+    let only_vm = || Hypervisor::of(vms_under(fleet.dir())[0]);
+    let a = fleet.node("a").without("vmm").start();
+    let sandbox = a.create();
+    assert_eq!(only_vm(), Some(Hypervisor::Firecracker));
+    sandbox.sh("echo kept > note");
+    sandbox.act("suspend");
+
+    // Firecracker's own folder is not among these, but QEMU's is.
+    let launch = fleet.node("b").without("vmm").env("PATH", "/usr/bin");
+    let b = launch
+        .without("THAWBOX_FIRECRACKER")
+        .without("THAWBOX_JAILER")
+        .start();
+    assert!(b.log().contains("using QEMU on KVM, not Firecracker"));
+    let sandbox = sandbox.via(&b);
+    sandbox.act_with("wake", serde_json::json!({"node": "b", "cold_boot": true}));
+    assert_eq!(only_vm(), Some(Hypervisor::Qemu));
+    sandbox.sh("mv note /dev/shm");
+    sandbox.act("suspend");
+    sandbox.act("wake");
+    assert_eq!(sandbox.sh("cat /dev/shm/note"), "kept");
+    assert_eq!(sandbox.info()["emulated"], false);
+}

@@ -22,6 +22,18 @@ impl Hypervisor {
         }
     }
 
+    /// Says so if the test must be skipped for want of Firecracker.
+    pub fn firecracker_or_skip() -> bool {
+        let is = Self::under_test() == Self::Firecracker;
+        if !is {
+            // Past the test runner, which would hide it.
+            let test = std::thread::current().name().unwrap_or_default().to_owned();
+            let note = format!("SKIPPED {test}: it needs Firecracker\n");
+            nix::unistd::write(std::io::stderr(), note.as_bytes()).unwrap();
+        }
+        is
+    }
+
     /// The one that `process` runs, if any.
     pub fn of(process: Pid) -> Option<Self> {
         let program = fs::read_to_string(format!("/proc/{process}/comm")).ok()?;
