@@ -27,7 +27,7 @@ mod write;
 
 use std::sync::Arc;
 
-pub use bucket::{Bucket, BucketConfig, check_bucket};
+pub use bucket::{Bucket, BucketConfig, Priority, check_bucket};
 pub use cache::CacheConfig;
 pub use error::StoreError;
 pub use format::root::{Image, RootMeta};

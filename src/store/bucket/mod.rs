@@ -6,6 +6,7 @@
 mod backend;
 mod check;
 mod config;
+mod priority;
 
 use std::ops::Range;
 use std::sync::{Arc, mpsc};
@@ -15,6 +16,7 @@ use tokio::runtime::{Handle, Runtime};
 
 pub use check::check_bucket;
 pub use config::BucketConfig;
+pub use priority::Priority;
 
 use super::format::object::Object;
 use super::{StoreError, fleet};
