@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::Remote;
+use super::nodes::Nodes;
 use super::output::{self, Progress};
 use super::pools::Pools;
 use crate::template::base;
@@ -21,6 +22,8 @@ pub(super) enum Admin {
         #[arg(default_value = base::DEFAULT_MIRROR)]
         debian_mirror: String,
     },
+    /// List nodes, and take them out of service or put them back
+    Node(Remote<Nodes>),
     /// List and size warm pools
     Pool(Remote<Pools>),
 }
@@ -29,6 +32,7 @@ impl Admin {
     pub fn run(self) -> Result<ExitCode> {
         let (dir, debian_mirror) = match self {
             Self::BaseImage { dir, debian_mirror } => (dir, debian_mirror),
+            Self::Node(command) => return command.run(),
             Self::Pool(command) => return command.run(),
         };
         let progress = Progress::start();

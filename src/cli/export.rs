@@ -1,6 +1,6 @@
 //! Writes a snapshot's images to sparse files.
 //!
-//! Neither image gets its name until both are whole and on disk.
+//! No image gets its name until all are whole and on disk.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -10,21 +10,31 @@ use anyhow::{Context, Result, ensure};
 use zstd::stream::raw::{Decoder, Operation};
 
 use super::client::Client;
-use super::output::Progress;
-use crate::ids::SnapshotId;
+use super::client::replies::Snapshot;
+use super::output::{self, Progress};
 
 const BLOCK: usize = 4096;
 
-pub async fn export(client: &Client, snapshot: SnapshotId, folder: &Path) -> Result<()> {
+pub async fn export(client: &Client, snapshot: &Snapshot, folder: &Path) -> Result<()> {
+    let mut images = ["memory", "disk"].as_slice();
+    if snapshot.kind == "disk" {
+        // It would pass for this snapshot's.
+        ensure!(
+            !folder.join("memory.img").exists(),
+            "the folder has a memory.img, and this snapshot has no memory to replace it"
+        );
+        output::note("this snapshot holds only a disk, so there will be no memory.img");
+        images = &["disk"];
+    }
     fs::create_dir_all(folder)?;
     let progress = Progress::start();
     let mut finished = Vec::new();
-    for image in ["memory", "disk"] {
+    for image in images {
         let name = format!("{image}.img");
         progress.report(&format!("writing {name}"));
         // Only its owner may read it, which suits all that a guest ever held.
         let partial = tempfile::NamedTempFile::with_prefix_in(format!(".{name}."), folder)?;
-        let path = format!("/v1/snapshots/{snapshot}/images/{image}");
+        let path = format!("/v1/snapshots/{}/images/{image}", snapshot.id);
         let mut response = client.send(client.get(&path)).await?;
         let mut unpacker = Unpacker::new(partial.as_file())?;
         let broken = || format!("the node broke off {name}; its log says why");

@@ -11,6 +11,7 @@ mod copy;
 mod demo;
 mod doctor;
 mod export;
+mod nodes;
 mod output;
 mod pools;
 mod process;
@@ -55,7 +56,7 @@ enum Command {
     Exec(Remote<commands::Exec>),
     /// Open a shell in a sandbox
     Shell(Remote<commands::Shell>),
-    /// Copy files and folders into or out of a sandbox
+    /// Copy files and folders into or out of a sandbox, or out of a snapshot
     Cp(Remote<copy::Cp>),
     /// Stop a sandbox's guest, and keep it in its node's memory
     Pause(Remote<sandboxes::Pause>),
@@ -67,9 +68,13 @@ enum Command {
     Checkpoint(Remote<sandboxes::Checkpoint>),
     /// Copy a sandbox, with its running processes
     Fork(Remote<sandboxes::Fork>),
+    /// Take a sandbox back to one of its snapshots, and print the checkpoint that undoes that
+    Rollback(Remote<sandboxes::Rollback>),
+    /// Move a running sandbox to another node
+    Migrate(Remote<sandboxes::Migrate>),
     /// Delete sandboxes
     Rm(Remote<sandboxes::Remove>),
-    /// List, export and delete snapshots
+    /// List, label, export and delete snapshots, and restore files from them
     Snapshot(Remote<snapshots::Snapshots>),
     /// Run a node
     Serve(config::NodeOptions),
@@ -158,6 +163,8 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Wake(command) => command.run(),
         Command::Checkpoint(command) => command.run(),
         Command::Fork(command) => command.run(),
+        Command::Rollback(command) => command.run(),
+        Command::Migrate(command) => command.run(),
         Command::Rm(command) => command.run(),
         Command::Snapshot(command) => command.run(),
         Command::Serve(options) => serve::run(options.resolve()?),

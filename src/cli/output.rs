@@ -93,6 +93,16 @@ pub fn local_time(time: jiff::Timestamp) -> String {
     time.strftime("%F %T").to_string()
 }
 
+/// How long ago `time` was, in the largest unit of which that is at least two.
+pub fn age(time: jiff::Timestamp) -> String {
+    // A node's clock may be ahead of ours.
+    let seconds = jiff::Timestamp::now().duration_since(time).as_secs().max(0);
+    let mut units = [(86_400, 'd'), (3600, 'h'), (60, 'm')].into_iter();
+    let fitting = units.find(|(length, _)| seconds >= 2 * length);
+    let (length, unit) = fitting.unwrap_or((1, 's'));
+    format!("{}{unit} ago", seconds / length)
+}
+
 /// What a long job is doing: a spinner on a terminal, and elsewhere a line for each change.
 pub struct Progress(ProgressBar);
 
@@ -132,6 +142,15 @@ mod tests {
         assert_eq!(
             table(["ID", "NAME", "NODE"], &rows),
             "ID     NAME       NODE\nsbx_1  -          é\n2      long name  b"
+        );
+    }
+
+    #[test]
+    fn an_age_is_in_a_unit_that_suits_it_and_is_never_negative() {
+        let ago = |minutes| age(jiff::Timestamp::now() - jiff::SignedDuration::from_mins(minutes));
+        assert_eq!(
+            [-60, 119, 120, 5000].map(ago),
+            ["0s ago", "119m ago", "2h ago", "3d ago"]
         );
     }
 

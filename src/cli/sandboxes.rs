@@ -4,16 +4,16 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
 use super::Action;
 use super::client::Client;
-use super::client::replies::{self, Accepted, Operation, Outcome, Reply};
+use super::client::replies::{self, Accepted, Operation, Outcome, Reply, Sandbox};
 use super::output::{self, Output};
 use super::values::{Assignment, Mebibytes, Variable};
 use crate::ids::SnapshotId;
-use crate::units::{MIB, format_size};
+use crate::units::{self, MIB, format_size};
 
 /// What a new sandbox is made of.
 #[derive(clap::Args)]
@@ -35,9 +35,48 @@ pub struct Blueprint {
     metadata: Vec<Assignment>,
     #[command(flatten)]
     shape: Shape,
-    /// The node to run on [default: the one at --url]
+    /// The node to run on [default: the fleet's choice]
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
+    #[command(flatten)]
+    habits: Habits,
+}
+
+/// What a sandbox does unasked.
+#[derive(clap::Args)]
+struct Habits {
+    /// The time between rolling checkpoints, or 0s for none [default: the node's]
+    #[arg(long, value_name = "DURATION", value_parser = period)]
+    checkpoint_interval: Option<String>,
+    /// How long the sandbox may go unused, or 0s for ever [default: the node's]
+    #[arg(long, value_name = "DURATION", value_parser = period)]
+    idle_timeout: Option<String>,
+    /// What becomes of it then [default: suspend]
+    #[arg(long, value_name = "ACTION", value_parser = ["suspend", "delete"])]
+    idle_action: Option<String>,
+}
+
+impl Habits {
+    /// Adds only what was given, since a node of an earlier release refuses these fields.
+    fn add_to(self, body: &mut Value) {
+        for (field, value) in [
+            ("checkpoint_interval", self.checkpoint_interval),
+            ("idle_timeout", self.idle_timeout),
+            ("idle_action", self.idle_action),
+        ] {
+            if let Some(value) = value {
+                body[field] = value.into();
+            }
+        }
+    }
+}
+
+fn period(text: &str) -> Result<String> {
+    ensure!(
+        text == "0s" || units::parse_duration(text).is_ok_and(|period| period.as_secs() >= 1),
+        "expected 0s, or a duration of at least 1s, such as 30s, 1.5m, 2h or 1d"
+    );
+    Ok(text.into())
 }
 
 #[derive(clap::Args)]
@@ -74,6 +113,7 @@ impl Blueprint {
             "node": self.node,
             "cold_boot": self.cold_boot,
         });
+        self.habits.add_to(&mut body);
         match self.snapshot {
             Some(snapshot) => body["snapshot"] = json!(snapshot),
             None => {
@@ -135,10 +175,13 @@ impl Action for List {
                 sandbox.node.clone().unwrap_or_default(),
                 sandbox.resources.vcpu.to_string(),
                 format_size(sandbox.resources.memory_mib.saturating_mul(MIB)),
+                sandbox.last_durable_at.map(output::age).unwrap_or_default(),
                 output::local_time(sandbox.created_at),
             ]
         });
-        let header = ["ID", "NAME", "STATE", "NODE", "VCPU", "MEMORY", "CREATED"];
+        let header = [
+            "ID", "NAME", "STATE", "NODE", "VCPU", "MEMORY", "DURABLE", "CREATED",
+        ];
         let table = output::table(header, &rows.collect::<Vec<_>>());
         output.either(&replies::one_page(&sandboxes), table)?;
         Ok(ExitCode::SUCCESS)
@@ -189,7 +232,7 @@ impl Action for Suspend {
 pub struct Wake {
     #[command(flatten)]
     target: Target,
-    /// The node on which a suspended sandbox wakes [default: the one at --url]
+    /// The node on which a suspended sandbox wakes [default: the fleet's choice]
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
     /// Boot a suspended sandbox from its disk, without its memory and processes
@@ -212,11 +255,15 @@ pub struct Checkpoint {
     /// Words to know the snapshot by
     #[arg(long, value_name = "TEXT")]
     label: Option<String>,
+    /// Save only the disk, without memory and processes
+    #[arg(long)]
+    disk: bool,
 }
 
 impl Action for Checkpoint {
     async fn perform(self, client: &Client, output: Output) -> Result<ExitCode> {
-        let body = json!({"label": self.label});
+        let kind = if self.disk { "disk" } else { "full" };
+        let body = json!({"kind": kind, "label": self.label});
         let saved = self.target.operate(client, "checkpoint", body).await?;
         report_snapshot(&saved, output)
     }
@@ -244,6 +291,58 @@ impl Action for Fork {
         let ids = forked.outcome().sandbox_ids;
         let ids: Vec<_> = ids.iter().map(ToString::to_string).collect();
         output.either(&forked.json, ids.join("\n"))?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Rollback {
+    #[command(flatten)]
+    target: Target,
+    /// One of its snapshots
+    snapshot: SnapshotId,
+}
+
+impl Action for Rollback {
+    async fn perform(self, client: &Client, output: Output) -> Result<ExitCode> {
+        let sandbox = &self.target.sandbox;
+        let body = json!({"snapshot": self.snapshot});
+        let request = client.verb(client.find(sandbox).await?, "rollback", &body);
+        let done = client.operate(request).await;
+        let done = done.with_context(|| format!("cannot roll {sandbox} back"))?;
+        match done.outcome().snapshot_id {
+            Some(undo) if !output.json => {
+                output::line(undo)?;
+                output::note(format_args!(
+                    "undo this with `thawbox rollback {sandbox} {undo}`"
+                ));
+            }
+            _ => output.json_only(&done.json)?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Migrate {
+    #[command(flatten)]
+    target: Target,
+    /// The node to move to [default: the fleet's choice]
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+}
+
+impl Action for Migrate {
+    async fn perform(self, client: &Client, output: Output) -> Result<ExitCode> {
+        let body = json!({"node": self.node});
+        let moved = self.target.operate(client, "migrate", body).await?;
+        if output.json {
+            output::line(&moved.json)?;
+        } else {
+            let path = format!("/v1/sandboxes/{}", moved.target_id);
+            let sandbox = client.call::<Sandbox>(client.get(&path)).await?;
+            sandbox.node.iter().try_for_each(output::line)?;
+        }
         Ok(ExitCode::SUCCESS)
     }
 }

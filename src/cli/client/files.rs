@@ -1,4 +1,4 @@
-//! One sandbox's files, as one of its users sees them.
+//! The files of a sandbox or of a snapshot, as one of its users sees them.
 
 use anyhow::{Result, bail, ensure};
 use reqwest::{Body, Method, RequestBuilder, Response};
@@ -6,15 +6,31 @@ use serde_json::{Value, json};
 
 use super::replies::{Entry, EntryKind, Executed, Reply};
 use super::{Client, is_not_found};
-use crate::ids::SandboxId;
+use crate::ids::{SandboxId, SnapshotId};
 
 /// Linux's own limit.
 const MAX_LINKS: usize = 40;
 
 #[derive(Clone, Copy)]
+pub enum Holder {
+    Sandbox(SandboxId),
+    /// Its files can only be read.
+    Snapshot(SnapshotId),
+}
+
+impl Holder {
+    pub fn route(self) -> String {
+        match self {
+            Self::Sandbox(id) => format!("/v1/sandboxes/{id}"),
+            Self::Snapshot(id) => format!("/v1/snapshots/{id}"),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
 pub struct Files<'a> {
     pub client: &'a Client,
-    pub sandbox: SandboxId,
+    pub holder: Holder,
     pub user: Option<&'a str>,
 }
 
@@ -73,7 +89,9 @@ impl Files<'_> {
     pub async fn change_mode(&self, path: &str, mode: u32) -> Result<()> {
         let command = ["chmod", "--", &format!("{mode:03o}"), path];
         let body = json!({"command": command, "user": self.user});
-        let request = self.client.verb(self.sandbox, "exec", &body);
+        let request = self
+            .client
+            .post(&format!("{}:exec", self.holder.route()), &body);
         let done = self.client.call::<Executed>(request).await?;
         let complaint = String::from_utf8_lossy(&done.stderr);
         ensure!(done.exit_code == 0, "{}", complaint.trim_end());
@@ -91,6 +109,6 @@ impl Files<'_> {
     }
 
     fn route(&self, verb: &str) -> String {
-        format!("/v1/sandboxes/{}/files{verb}", self.sandbox)
+        format!("{}/files{verb}", self.holder.route())
     }
 }

@@ -55,6 +55,7 @@ pub struct Accepted {
 
 #[derive(Deserialize)]
 pub struct Operation {
+    pub target_id: SandboxId,
     pub state: String,
     pub terminal_error: Option<String>,
     result: Option<Outcome>,
@@ -82,6 +83,7 @@ pub struct Sandbox {
     pub state: String,
     pub node: Option<String>,
     pub resources: Resources,
+    pub last_durable_at: Option<Timestamp>,
     pub created_at: Timestamp,
 }
 
@@ -90,6 +92,19 @@ pub struct Resources {
     pub vcpu: u64,
     pub memory_mib: u64,
     pub disk_mib: u64,
+}
+
+#[derive(Deserialize)]
+pub struct Node {
+    pub name: String,
+    pub url: String,
+    pub status: String,
+    pub mode: String,
+    pub sandboxes: u64,
+    pub memory_capacity_mib: u64,
+    pub memory_reserved_mib: u64,
+    pub version: String,
+    pub last_seen_at: Timestamp,
 }
 
 #[derive(Deserialize)]
@@ -109,11 +124,13 @@ pub struct Pool {
 pub struct Snapshot {
     pub id: SnapshotId,
     pub sandbox_id: Option<SandboxId>,
+    pub kind: String,
     pub reason: String,
     pub label: Option<String>,
     pub logical_bytes: u64,
     pub added_bytes: u64,
     pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
 }
 
 #[derive(Deserialize)]

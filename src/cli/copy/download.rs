@@ -1,4 +1,4 @@
-//! Copies from a sandbox to this machine.
+//! Copies from a sandbox or a snapshot to this machine.
 //!
 //! Only the user's own words choose the target. Every name that the guest supplies goes through
 //! [`Folder`], which keeps it inside.
@@ -27,7 +27,7 @@ pub async fn copy(
     output: Output,
 ) -> Result<()> {
     let entry = files.follow(source).await?;
-    let entry = entry.context("the sandbox has no such file or folder")?;
+    let entry = entry.context("there is no such file or folder")?;
     ensure!(entry.kind != EntryKind::Other, "it is a special file");
     let source_is = match entry.kind {
         EntryKind::Directory => Found::Folder,

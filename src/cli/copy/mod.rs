@@ -1,4 +1,4 @@
-//! `thawbox cp`: copies files and folders between this machine and a sandbox.
+//! `thawbox cp`: copies files and folders between this machine and a sandbox, or out of a snapshot.
 //!
 //! It follows the links that the user names, and copies any others as links, like `cp -RHp`.
 
@@ -12,16 +12,17 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::Action;
 use super::client::Client;
-use super::client::files::Files;
+use super::client::files::{Files, Holder};
 use super::output::Output;
 use super::signals::Signals;
+use crate::ids::SnapshotId;
 
 /// Files in flight at once, which hides the round trip that each small one costs.
 const PARALLEL_FILES: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Cp {
-    /// Local paths, or SANDBOX:PATH; DIR/. means what is in the folder
+    /// Local paths, SANDBOX:PATH or SNAPSHOT:PATH; DIR/. means what is in the folder
     #[arg(required = true, value_name = "SOURCE")]
     sources: Vec<String>,
     /// SANDBOX:PATH for local sources, else a local path; a relative PATH starts in the user's home
@@ -66,10 +67,10 @@ impl Action for Cp {
 
 impl Cp {
     async fn copy(&self, client: &Client, source: &str, output: Output) -> Result<()> {
-        let files = async |sandbox| {
+        let files = async |name| {
             anyhow::Ok(Files {
                 client,
-                sandbox: client.find(sandbox).await?,
+                holder: holder(client, name).await?,
                 user: self.user.as_deref(),
             })
         };
@@ -78,6 +79,10 @@ impl Cp {
         };
         match (Place::parse(source), Place::parse(&self.target)) {
             (Place::Local(source), Place::Guest { sandbox, path }) => {
+                ensure!(
+                    sandbox.parse::<SnapshotId>().is_err(),
+                    "a snapshot never changes, so it cannot be the target"
+                );
                 upload::copy(files(sandbox).await?, source, path, rules, output).await
             }
             (Place::Guest { sandbox, path }, Place::Local(target)) => {
@@ -89,6 +94,15 @@ impl Cp {
             ),
         }
     }
+}
+
+async fn holder(client: &Client, name: &str) -> Result<Holder> {
+    let Ok(snapshot) = name.parse().map(Holder::Snapshot) else {
+        return Ok(Holder::Sandbox(client.find(name).await?));
+    };
+    // Later, a snapshot that is missing would pass for a file that is.
+    client.send(client.get(&snapshot.route())).await?;
+    Ok(snapshot)
 }
 
 #[derive(Clone, Copy, PartialEq)]

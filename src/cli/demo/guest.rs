@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::cli::client::Client;
-use crate::cli::client::files::Files;
+use crate::cli::client::files::{Files, Holder};
 use crate::cli::client::replies::Executed;
 use crate::ids::SandboxId;
 use crate::units::MIB;
@@ -25,15 +25,19 @@ pub struct Report {
     pub words: Vec<String>,
 }
 
-pub struct Guest<'a>(Files<'a>);
+pub struct Guest<'a> {
+    files: Files<'a>,
+    sandbox: SandboxId,
+}
 
 impl<'a> Guest<'a> {
     pub fn new(client: &'a Client, sandbox: SandboxId) -> Self {
-        Self(Files {
+        let files = Files {
             client,
-            sandbox,
+            holder: Holder::Sandbox(sandbox),
             user: None,
-        })
+        };
+        Self { files, sandbox }
     }
 
     pub async fn start_keeper(&self) -> Result<()> {
@@ -51,20 +55,21 @@ impl<'a> Guest<'a> {
     }
 
     pub async fn write(&self, path: &str, content: impl Into<reqwest::Body>) -> Result<()> {
-        self.0.write(path, 0o644, content.into()).await.map(drop)
+        self.files
+            .write(path, 0o644, content.into())
+            .await
+            .map(drop)
     }
 
     pub async fn expect_file(&self, path: &str, content: &[u8]) -> Result<()> {
-        let found = self.0.read(path).await?.bytes().await?;
-        let sandbox = self.0.sandbox;
+        let found = self.files.read(path).await?.bytes().await?;
+        let sandbox = self.sandbox;
         ensure!(found == content, "{path} in {sandbox} is not as written");
         Ok(())
     }
 
     pub async fn run(&self, command: &[&str]) -> Result<Vec<u8>> {
-        let Files {
-            client, sandbox, ..
-        } = self.0;
+        let (client, sandbox) = (self.files.client, self.sandbox);
         let body = json!({"command": command, "timeout": "5m"});
         let done = client.call::<Executed>(client.verb(sandbox, "exec", &body));
         let done = done.await?.fields;
