@@ -98,6 +98,7 @@ impl Host {
                 },
                 base: contents.base.as_deref(),
                 changes: &changes,
+                without: &[],
                 device_state: &contents.device_state,
                 hot: &contents.hot,
                 gather_hot: contents.gather_hot,

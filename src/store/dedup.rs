@@ -3,7 +3,8 @@
 //! It is a bounded cache of packs' indexes, so a miss costs bytes and never correctness. A page
 //! is found only under a key that the caller names: tenants do not deduplicate against each other.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::num::NonZero;
 use std::sync::Arc;
 
 use lru::LruCache;
@@ -19,6 +20,9 @@ pub const MAX_PAGES: usize = 512 << 10;
 
 /// What a pack counts for beyond its pages, so that many small ones are bounded too.
 const PACK_WEIGHT: usize = 8;
+
+/// Far more than one write can borrow from.
+const FORGOTTEN_PACKS: NonZero<usize> = NonZero::new(MAX_PAGES / PACK_WEIGHT).expect("not zero");
 
 pub struct IndexedPack {
     pub info: PackInfo,
@@ -41,6 +45,8 @@ struct State {
     /// From a page's fingerprint to a pack and a position among its hashes.
     pages: HashMap<u64, (Arc<IndexedPack>, usize)>,
     weight: usize,
+    /// Packs that must not be indexed again.
+    forgotten: LruCache<PackId, ()>,
 }
 
 impl Default for Dedup {
@@ -55,6 +61,7 @@ impl Dedup {
             packs: LruCache::unbounded(),
             pages: HashMap::new(),
             weight: 0,
+            forgotten: LruCache::sparse(FORGOTTEN_PACKS),
         };
         Self {
             capacity,
@@ -62,9 +69,9 @@ impl Dedup {
         }
     }
 
-    /// Whether the pack is indexed. If so, it counts as just used.
+    /// Whether the pack is indexed, and so counts as just used, or is never to be.
     pub fn touch(&self, pack: PackId) -> bool {
-        self.state.lock().packs.promote(&pack)
+        self.state.lock().touch(pack)
     }
 
     pub fn find(&self, key: KeyId, hash: &PageHash) -> Option<(PackInfo, Location)> {
@@ -79,22 +86,36 @@ impl Dedup {
 
     pub fn insert(&self, pack: Arc<IndexedPack>) {
         let state = &mut *self.state.lock();
-        if state.packs.promote(&pack.info.id()) {
+        if state.touch(pack.info.id()) {
             return;
         }
         state.weight += pack.weight();
         while state.weight > self.capacity
             && let Some((_, oldest)) = state.packs.pop_lru()
         {
-            state.forget(&oldest);
+            state.remove(&oldest);
         }
-        let key = pack.info.header.key();
-        for (position, hash) in pack.index.hashes().iter().enumerate() {
-            // The first copy stays: later ones are in hot runs, which are soon superseded.
-            let place = state.pages.entry(fingerprint(key, hash));
-            place.or_insert_with(|| (pack.clone(), position));
-        }
+        state.add_pages(&pack);
         state.packs.put(pack.info.id(), pack);
+    }
+
+    /// Drops these packs for good.
+    pub fn forget(&self, packs: &[PackId]) {
+        let state = &mut *self.state.lock();
+        let mut keys = HashSet::new();
+        for id in packs {
+            state.forgotten.put(*id, ());
+            if let Some(pack) = state.packs.pop(id) {
+                state.remove(&pack);
+                keys.insert(pack.info.header.key());
+            }
+        }
+        // Compaction moved their live pages to other packs, whose copies they have been hiding.
+        let others = state.packs.iter().map(|(_, pack)| pack.clone());
+        let others = others.filter(|pack| keys.contains(&pack.info.header.key()));
+        for pack in others.collect::<Vec<_>>() {
+            state.add_pages(&pack);
+        }
     }
 
     /// Takes over what `other` knows.
@@ -106,7 +127,20 @@ impl Dedup {
 }
 
 impl State {
-    fn forget(&mut self, pack: &Arc<IndexedPack>) {
+    fn touch(&mut self, pack: PackId) -> bool {
+        self.packs.promote(&pack) || self.forgotten.promote(&pack)
+    }
+
+    fn add_pages(&mut self, pack: &Arc<IndexedPack>) {
+        let key = pack.info.header.key();
+        for (position, hash) in pack.index.hashes().iter().enumerate() {
+            // The first copy stays: later ones are in hot runs, which are soon superseded.
+            let place = self.pages.entry(fingerprint(key, hash));
+            place.or_insert_with(|| (pack.clone(), position));
+        }
+    }
+
+    fn remove(&mut self, pack: &Arc<IndexedPack>) {
         self.weight -= pack.weight();
         let key = pack.info.header.key();
         for hash in pack.index.hashes() {

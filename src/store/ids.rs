@@ -35,6 +35,10 @@ impl UploadId {
 pub struct PackId(pub(super) [u8; 20]);
 
 impl PackId {
+    pub fn upload(self) -> UploadId {
+        upload_of(self.0)
+    }
+
     pub(super) fn next(self) -> Self {
         let [upload @ .., a, b, c, d] = self.0;
         let ordinal = u32::from_be_bytes([a, b, c, d]);
@@ -44,6 +48,16 @@ impl PackId {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RootId(pub(super) [u8; 20]);
+
+impl RootId {
+    pub fn upload(self) -> UploadId {
+        upload_of(self.0)
+    }
+}
+
+fn upload_of([upload @ .., _, _, _, _]: [u8; 20]) -> UploadId {
+    UploadId(upload)
+}
 
 fn with_ordinal(upload: &[u8; 16], ordinal: u32) -> [u8; 20] {
     let mut name = [0; 20];

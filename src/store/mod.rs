@@ -112,12 +112,18 @@ impl Store {
         let bytes = self.bucket.get(object).wait()?;
         let header = Header::parse(object, &bytes)?;
         let contents = Root::open(&self.keyring.sealer(object, header)?, &bytes)?;
-        Ok(Snapshot::new(self.frames.clone(), root, contents))
+        let (frames, len) = (self.frames.clone(), bytes.len() as u64);
+        Ok(Snapshot::new(frames, root, header.key(), len, contents))
     }
 
     /// Stores a snapshot. It is durable in the bucket when this returns.
     pub fn write(&self, draft: Draft<'_>) -> Result<Written, StoreError> {
         write::write(self, draft)
+    }
+
+    /// Keeps later writes from deduplicating against packs that are gone, or soon will be.
+    pub fn forget_packs(&self, packs: &[PackId]) {
+        self.dedup.forget(packs);
     }
 
     /// The disk space that the cache takes.

@@ -1,11 +1,15 @@
 //! A stored snapshot, read lazily.
+//!
+//! Compaction may replace its root by another with the same contents. Whatever keeps a root in the
+//! bucket is tied to that root here, and so lasts until the last read from it has ended.
 
+use std::any::Any;
 use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use super::format::frame::FrameRef;
 use super::format::node::Entry;
@@ -14,59 +18,142 @@ use super::format::wire::narrow;
 use super::frames::Frames;
 use super::readahead::ReadAhead;
 use super::tree::TreeReader;
-use super::{Image, PAGE_SIZE, PageIndex, RootId, StoreError, hot};
+use super::{Image, PAGE_SIZE, PackId, PageIndex, RootId, RootMeta, StoreError, hot};
+use crate::keys::KeyId;
 
 /// How many pages an export fetches, and holds, at a time.
 const EXPORT_PAGES: usize = 1024;
 
+/// A page fault that wants a frame of a prefetch waits for all of its batch.
+const PREFETCH_FRAMES: usize = 256;
+
 /// Takes an extent's offset and its bytes.
 type Sink<'a> = &'a mut dyn FnMut(u64, &[u8]) -> io::Result<()>;
 
-/// Immutable, and shared by any number of threads. Reads block.
+/// Contents that never change, shared by any number of threads. Reads block.
 pub struct Snapshot {
+    present: RwLock<Arc<Version>>,
+}
+
+/// One root of a snapshot. A read or a write holds the one that it began with.
+pub(super) struct Version {
     frames: Arc<Frames>,
-    id: RootId,
-    pub(super) contents: Root,
+    pub id: RootId,
+    pub key: KeyId,
+    bytes: u64,
+    pub contents: Root,
     read_ahead: Mutex<ReadAhead>,
+    guards: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
 }
 
 impl fmt::Debug for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Snapshot({})", self.id)
+        write!(f, "Snapshot({})", self.root())
     }
 }
 
 impl Snapshot {
-    pub(super) fn new(frames: Arc<Frames>, id: RootId, contents: Root) -> Arc<Self> {
-        Arc::new(Self {
+    /// The root is sealed under `key`, and takes `bytes` in the bucket.
+    pub(super) fn new(
+        frames: Arc<Frames>,
+        id: RootId,
+        key: KeyId,
+        bytes: u64,
+        contents: Root,
+    ) -> Arc<Self> {
+        let version = Version {
             frames,
             id,
+            key,
+            bytes,
             contents,
             read_ahead: Mutex::default(),
+            guards: Mutex::default(),
+        };
+        Arc::new(Self {
+            present: RwLock::new(Arc::new(version)),
         })
     }
 
+    /// The root that it reads from at present.
     pub fn root(&self) -> RootId {
-        self.id
+        self.version().id
+    }
+
+    pub fn key(&self) -> KeyId {
+        self.version().key
+    }
+
+    pub fn meta(&self) -> RootMeta {
+        self.version().contents.meta.clone()
+    }
+
+    /// Every pack that the present root needs, in order of id.
+    pub fn packs(&self) -> Vec<PackId> {
+        self.version().contents.packs.keys().copied().collect()
+    }
+
+    /// The size of the present root in the bucket.
+    pub fn root_bytes(&self) -> u64 {
+        self.version().bytes
     }
 
     pub fn image_len(&self, image: Image) -> Option<u64> {
-        self.contents.trees.get(&image).map(|tree| tree.len)
+        self.version().tree(image).ok().map(|tree| tree.len)
     }
 
-    pub fn device_state(&self) -> &[u8] {
-        &self.contents.device_state
+    pub fn device_state(&self) -> Vec<u8> {
+        self.version().contents.device_state.clone()
     }
 
     /// What the snapshot would take with no sharing or compression, zero pages aside.
     pub fn logical_bytes(&self) -> u64 {
-        let trees = self.contents.trees.values();
-        let pages: u64 = trees.map(|tree| tree.stored_pages).sum();
-        pages * PAGE_SIZE as u64 + self.device_state().len() as u64
+        let root = &self.version().contents;
+        let pages: u64 = root.trees.values().map(|tree| tree.stored_pages).sum();
+        pages * PAGE_SIZE as u64 + root.device_state.len() as u64
+    }
+
+    /// Keeps `guard` until nothing reads from the present root any more.
+    pub fn tie(&self, guard: Arc<dyn Any + Send + Sync>) {
+        self.version().guards.lock().push(guard);
+    }
+
+    /// Reads from the root of `replacement` from now on, which must have the same contents.
+    pub fn rebind(&self, replacement: &Snapshot) {
+        let new = replacement.version();
+        let old = std::mem::replace(&mut *self.present.write(), new);
+        // Its guards may do anything when they go, so not under the lock.
+        drop(old);
     }
 
     /// Fills `buf` from `offset` on, with zeros past the image's end.
     pub fn read(&self, image: Image, offset: u64, buf: &mut [u8]) -> Result<(), StoreError> {
+        self.version().read(image, offset, buf)
+    }
+
+    /// Brings the pages that a resume is expected to need into the cache.
+    pub fn prefetch_hot(&self) -> Result<(), StoreError> {
+        let version = self.version();
+        hot::prefetch(&version.frames, &version.contents)
+    }
+
+    /// Brings the image into the cache from its start, until `limit_bytes` have been fetched.
+    pub fn prefetch_all(&self, image: Image, limit_bytes: u64) -> Result<(), StoreError> {
+        self.version().prefetch_all(image, limit_bytes)
+    }
+
+    /// Passes `out` every extent of the image that is not zero, in order.
+    pub fn export(&self, image: Image, out: Sink<'_>) -> Result<(), StoreError> {
+        self.version().export(image, out)
+    }
+
+    pub(super) fn version(&self) -> Arc<Version> {
+        self.present.read().clone()
+    }
+}
+
+impl Version {
+    fn read(&self, image: Image, offset: u64, buf: &mut [u8]) -> Result<(), StoreError> {
         let (tree, reader) = (self.tree(image)?, self.reader());
         let inside = tree.len.saturating_sub(offset).min(buf.len() as u64);
         let (mut rest, beyond) = buf.split_at_mut(narrow(inside));
@@ -96,13 +183,24 @@ impl Snapshot {
         Ok(())
     }
 
-    /// Brings the pages that a resume is expected to need into the cache.
-    pub fn prefetch_hot(&self) -> Result<(), StoreError> {
-        hot::prefetch(&self.frames, &self.contents)
+    fn prefetch_all(&self, image: Image, mut budget: u64) -> Result<(), StoreError> {
+        let (mut seen, mut wanted) = (HashSet::new(), Vec::new());
+        self.reader().walk(self.tree(image)?, &mut |_, entry| {
+            for frame in entry.frames() {
+                if budget > 0 && seen.insert(frame) && !self.frames.is_local(frame) {
+                    budget = budget.saturating_sub(frame.len.into());
+                    wanted.push(frame);
+                }
+            }
+            Ok(())
+        })?;
+        // In stored order, so that neighbours travel together.
+        wanted.sort_unstable();
+        let mut batches = wanted.chunks(PREFETCH_FRAMES);
+        batches.try_for_each(|batch| self.frames.prefetch(batch.iter().copied()))
     }
 
-    /// Passes `out` every extent of the image that is not zero, in order.
-    pub fn export(&self, image: Image, out: Sink<'_>) -> Result<(), StoreError> {
+    fn export(&self, image: Image, out: Sink<'_>) -> Result<(), StoreError> {
         let tree = self.tree(image)?;
         let mut batch = Vec::with_capacity(EXPORT_PAGES);
         self.reader().walk(tree, &mut |page, entry| {
@@ -116,7 +214,7 @@ impl Snapshot {
         self.export_pages(image, &batch, out)
     }
 
-    pub(super) fn reader(&self) -> TreeReader<'_> {
+    pub fn reader(&self) -> TreeReader<'_> {
         TreeReader {
             frames: &self.frames,
             packs: &self.contents.packs,

@@ -59,6 +59,7 @@ impl TestStore {
             meta: RootMeta::default(),
             base,
             changes,
+            without: &[],
             device_state: &[],
             hot: &[],
             gather_hot: false,

@@ -60,7 +60,7 @@ impl Templates {
         let hot = trial.hot_pages();
         trial.stop().await;
         let contents = Contents {
-            device_state: booted.snapshot.device_state().into(),
+            device_state: booted.snapshot.device_state(),
             base: Some(booted.snapshot),
             hot,
             gather_hot: true,

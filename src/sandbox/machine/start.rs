@@ -57,7 +57,7 @@ impl Machine {
         let on = Footing::new(host, shape, snapshot.clone(), Some(memory.clone())).await?;
         let loading = async {
             Ok(hypervisor
-                .restore(on.spec(), memory.path(), snapshot.device_state())
+                .restore(on.spec(), memory.path(), &snapshot.device_state())
                 .await?)
         };
         let vm = on.within_deadline(loading).await?;

@@ -80,7 +80,7 @@ fn no_flipped_bit_in_a_root_or_a_key_goes_unnoticed() {
 fn a_truncated_pack_is_called_truncated_wherever_it_ends() {
     let stored = Stored::new(MIB);
     let root = stored.test.store.open_snapshot(stored.root).unwrap();
-    let top = root.contents.trees[&Image::Memory].top.unwrap();
+    let top = root.version().contents.trees[&Image::Memory].top.unwrap();
     let file = File::options().write(true).open(stored.pack_file());
     let file = file.unwrap();
     for len in [top.frame.range().end - 1, 1000, 0] {
@@ -107,8 +107,8 @@ fn a_frame_opens_neither_in_another_pack_nor_at_another_offset() {
     let stored = Stored::new(MIB);
     let mut pack = fs::read(stored.pack_file()).unwrap();
     let snapshot = stored.test.store.open_snapshot(stored.root).unwrap();
-    let tree = &snapshot.contents.trees[&Image::Memory];
-    let entries = snapshot.reader().entries(tree, [PageIndex(0)]);
+    let tree = &snapshot.version().contents.trees[&Image::Memory];
+    let entries = snapshot.version().reader().entries(tree, [PageIndex(0)]);
     let first = entries.unwrap()[0].unwrap().at.frame;
     let (offset, len) = (first.offset as usize, first.len as usize);
     pack.copy_within(offset..offset + len, offset + len);
@@ -207,6 +207,6 @@ fn a_write_shares_nothing_with_one_that_failed() {
 
     fs::remove_file(obstacle).unwrap();
     let written = test.store.write(test.draft(None, &changes)).unwrap();
-    let needed = Vec::from_iter(written.snapshot.contents.packs.keys().copied());
+    let needed = Vec::from_iter(written.snapshot.version().contents.packs.keys().copied());
     assert_eq!(needed, [written.new_packs[0].0]);
 }

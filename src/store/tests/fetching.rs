@@ -60,7 +60,7 @@ fn hot_pages_with_no_run_are_prefetched_up_to_a_bound() {
         ..test.draft(None, &changes)
     });
     let (node, snapshot) = on_fresh_node(&test, &written.unwrap().snapshot);
-    assert_eq!(snapshot.contents.hot, hot_pages(8192, 3072));
+    assert_eq!(snapshot.version().contents.hot, hot_pages(8192, 3072));
 
     let (_, fetched) = fetches(&node, || snapshot.prefetch_hot().unwrap());
     assert!(fetched < 17 * MIB);

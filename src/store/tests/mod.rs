@@ -4,6 +4,7 @@ mod caching;
 mod damage;
 mod fetching;
 mod model;
+mod rebinding;
 mod writing;
 
 use std::collections::BTreeMap;
@@ -72,7 +73,7 @@ fn read_all(snapshot: &Snapshot, image: Image) -> Result<Vec<u8>, StoreError> {
 /// Counts, by walking every tree, the locations that lie in each pack.
 fn count_references(snapshot: &Snapshot) -> BTreeMap<PackId, u64> {
     let mut counts = BTreeMap::new();
-    let mut stack: Vec<_> = (snapshot.contents.trees.values())
+    let mut stack: Vec<_> = (snapshot.version().contents.trees.values())
         .filter_map(|tree| Some((Entry::plain(tree.top?), tree.height())))
         .collect();
     while let Some((entry, height)) = stack.pop() {
@@ -80,7 +81,7 @@ fn count_references(snapshot: &Snapshot) -> BTreeMap<PackId, u64> {
             *counts.entry(frame.pack).or_default() += 1;
         }
         if height > 0 {
-            let node = snapshot.reader().node(entry.at).unwrap();
+            let node = snapshot.version().reader().node(entry.at).unwrap();
             stack.extend(node.0.iter().flatten().map(|child| (*child, height - 1)));
         }
     }

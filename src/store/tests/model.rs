@@ -94,7 +94,7 @@ fn apply(step: &Step, bytes: &mut Vec<u8>) -> Pages {
 
 fn verify(node: &Store, written: &Snapshot, images: &Images, window: (Index, usize)) {
     let snapshot = node.open_snapshot(written.root()).unwrap();
-    assert_eq!(snapshot.contents, written.contents);
+    assert_eq!(snapshot.version().contents, written.version().contents);
     snapshot.prefetch_hot().unwrap();
     let mut stored_pages = 0;
     for (&image, bytes) in images {
@@ -122,7 +122,8 @@ fn verify(node: &Store, written: &Snapshot, images: &Images, window: (Index, usi
         stored_pages += bytes.chunks(PAGE_SIZE).filter(is_stored).count();
     }
     assert_eq!(snapshot.logical_bytes(), (stored_pages * PAGE_SIZE) as u64);
-    let listed = (snapshot.contents.packs.iter()).map(|(id, pack)| (*id, pack.references));
+    let root = &snapshot.version().contents;
+    let listed = root.packs.iter().map(|(id, pack)| (*id, pack.references));
     assert_eq!(BTreeMap::from_iter(listed), count_references(&snapshot));
 }
 

@@ -44,7 +44,7 @@ fn an_idle_checkpoint_is_two_objects_and_under_384_kib() {
     });
     let written = written.unwrap();
     assert!(written.added_bytes < 384 << 10, "{written:?}");
-    assert_eq!(written.snapshot.contents.hot.len(), 3000);
+    assert_eq!(written.snapshot.version().contents.hot.len(), 3000);
     assert_eq!(files_in(&test.bucket_dir()).len(), objects + 2);
 }
 
@@ -172,8 +172,13 @@ fn a_patch_is_always_against_a_plain_page() {
     let (test, mut bytes) = (TestStore::new(), noise(1, PAGE_SIZE));
     let mut snapshot = test.write(None, &[(Image::Memory, &bytes)]).snapshot;
     let entry = |snapshot: &Snapshot| {
-        let tree = &snapshot.contents.trees[&Image::Memory];
-        snapshot.reader().entries(tree, [PageIndex(0)]).unwrap()[0].unwrap()
+        let tree = &snapshot.version().contents.trees[&Image::Memory];
+        snapshot
+            .version()
+            .reader()
+            .entries(tree, [PageIndex(0)])
+            .unwrap()[0]
+            .unwrap()
     };
     let mut plain = vec![entry(&snapshot).at];
     for round in 0..16 {
@@ -185,7 +190,7 @@ fn a_patch_is_always_against_a_plain_page() {
             Some(base) => assert_eq!(Some(&base), plain.last()),
             None => plain.push(entry(&snapshot).at),
         }
-        assert!(snapshot.contents.packs.len() <= 2);
+        assert!(snapshot.version().contents.packs.len() <= 2);
         assert!(read_page(&snapshot, 0) == bytes);
     }
     assert_eq!(plain.len(), 3, "a page that has drifted by half is rebased");
@@ -207,13 +212,69 @@ fn a_root_drops_a_pack_once_nothing_in_it_is_needed() {
     let test = TestStore::new();
     let first = test.write(None, &[(Image::Disk, &noise(1, MIB))]);
     let second = test.write(Some(&first.snapshot), &[(Image::Disk, &noise(2, MIB))]);
-    let needed = Vec::from_iter(second.snapshot.contents.packs.keys().copied());
+    let needed = Vec::from_iter(second.snapshot.version().contents.packs.keys().copied());
     assert_eq!(needed, [second.new_packs[0].0]);
 
     let zeroed = test.write(Some(&second.snapshot), &[(Image::Disk, &vec![0; MIB])]);
-    assert!(zeroed.snapshot.contents.packs.is_empty());
+    assert!(zeroed.snapshot.version().contents.packs.is_empty());
     assert!(count_references(&zeroed.snapshot).is_empty());
     assert_eq!((zeroed.new_packs.len(), zeroed.logical_bytes), (0, 0));
+}
+
+#[test]
+fn a_dropped_image_takes_its_packs_and_its_hot_pages_with_it() {
+    let (test, disk) = (TestStore::new(), noise(1, MIB));
+    let first = test.write(None, &[(Image::Disk, &disk)]);
+    let mut memory = [disk.clone(), noise(2, MIB)].concat();
+    let second = test.write(Some(&first.snapshot), &[(Image::Memory, &memory)]);
+    let edited = edit(&mut memory, 200..300, 0);
+    let changes = [edited.change(Image::Memory, memory.len() as u64)];
+    let full = test.store.write(Draft {
+        hot: &[(Image::Memory, PageIndex(3)), (Image::Disk, PageIndex(4))],
+        gather_hot: true,
+        ..test.draft(Some(&second.snapshot), &changes)
+    });
+    let full = full.unwrap().snapshot;
+    let draft = |changes| Draft {
+        without: &[Image::Memory],
+        ..test.draft(Some(&full), changes)
+    };
+    let root = test.store.write(draft(&[])).unwrap().snapshot.root();
+
+    let snapshot = test.fresh_node().open_snapshot(root).unwrap();
+    assert_eq!(snapshot.image_len(Image::Memory), None);
+    assert!(read_all(&snapshot, Image::Disk).unwrap() == disk);
+    assert!(!snapshot.packs().contains(&second.new_packs[0].0));
+    let root = &snapshot.version().contents;
+    let listed = root.packs.iter().map(|(id, pack)| (*id, pack.references));
+    assert_eq!(count_references(&snapshot), listed.collect());
+    assert_eq!(root.hot, [(Image::Disk, PageIndex(4))]);
+    assert_eq!(root.hot_run, []);
+    let refusal = test.store.write(draft(&changes)).unwrap_err().to_string();
+    assert!(refusal.ends_with("both changes and drops the memory image"));
+}
+
+#[test]
+fn a_forgotten_pack_is_not_shared_even_if_it_is_hinted() {
+    let (test, bytes) = (TestStore::new(), noise(1, 4 * MIB));
+    let gone = [test.write(None, &[(Image::Disk, &bytes)]).new_packs[0].0];
+    let pages = Pages::of(&bytes);
+    let changes = [pages.change(Image::Disk, bytes.len() as u64)];
+    let copy = test.fresh_node().write(test.draft(None, &changes)).unwrap();
+    let (kept, _) = copy.new_packs[0];
+    let packs_with = |hints| {
+        let draft = Draft {
+            hints,
+            ..test.draft(None, &changes)
+        };
+        test.store.write(draft).unwrap().snapshot.packs()
+    };
+    let hints = [kept];
+    assert!(packs_with(&hints).contains(&gone[0]));
+
+    test.store.forget_packs(&gone);
+    let packs = packs_with(&gone);
+    assert!(packs.contains(&kept) && !packs.contains(&gone[0]));
 }
 
 #[test]
@@ -238,8 +299,8 @@ fn a_root_keeps_its_lineage_and_device_state_sealed() {
         .fresh_node()
         .open_snapshot(root.parse().unwrap())
         .unwrap();
-    assert_eq!(read.contents.meta, meta);
-    assert_eq!(read.contents.parent, Some(parent.root()));
+    assert_eq!(read.version().contents.meta, meta);
+    assert_eq!(read.version().contents.parent, Some(parent.root()));
     assert_eq!(read.device_state(), secret);
     assert_eq!(read.image_len(Image::Kernel), Some(64));
     assert_eq!(read.image_len(Image::Disk), None);

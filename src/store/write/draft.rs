@@ -30,6 +30,8 @@ pub struct Draft<'a> {
     /// The parent. Its images that `changes` does not name are inherited.
     pub base: Option<&'a Snapshot>,
     pub changes: &'a [ImageChange<'a>],
+    /// Images of the base that are not inherited.
+    pub without: &'a [Image],
     pub device_state: &'a [u8],
     /// Pages newly seen to be needed by a resume, in order of first use.
     pub hot: &'a [(Image, PageIndex)],
@@ -87,7 +89,11 @@ impl<'a> Draft<'a> {
             return invalid(format!("its device state exceeds {MAX_DEVICE_STATE} bytes"));
         }
         let (mut changes, mut trees) = (BTreeMap::new(), base.trees.clone());
+        trees.retain(|image, _| !self.without.contains(image));
         for &ImageChange { image, len, source } in self.changes {
+            if self.without.contains(&image) {
+                return invalid(format!("it both changes and drops the {image} image"));
+            }
             let tree = trees.entry(image).or_default();
             if !(tree.len..=MAX_IMAGE_LEN).contains(&len) {
                 let old = tree.len;

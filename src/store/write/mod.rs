@@ -35,7 +35,8 @@ const ORDER: [Image; 4] = [Image::Kernel, Image::Modules, Image::Disk, Image::Me
 
 pub fn write(store: &Store, draft: Draft<'_>) -> Result<Written, StoreError> {
     let nothing = Root::default();
-    let base = draft.base.map_or(&nothing, |base| &base.contents);
+    let version = draft.base.map(Snapshot::version);
+    let base = version.as_ref().map_or(&nothing, |base| &base.contents);
     let plan = draft.plan(base)?;
     let keys = [draft.key, draft.shared_key];
     let changed = plan.changes.values().map(|change| change.pages.len()).sum();
@@ -53,6 +54,9 @@ pub fn write(store: &Store, draft: Draft<'_>) -> Result<Written, StoreError> {
         pages: PageWriter::new(store, reader, keys),
         references: References::inherit(&base.packs),
     };
+    for (_, tree) in (base.trees.iter()).filter(|(image, _)| !plan.trees.contains_key(image)) {
+        writer.references.release(reader, tree)?;
+    }
     let hot = hot::merge(draft.hot, &base.hot, &plan.trees);
     let trees = writer.images(&plan, if draft.gather_hot { &hot } else { &[] })?;
     let (new_packs, run) = writer.packer.finish()?;
@@ -67,11 +71,14 @@ pub fn write(store: &Store, draft: Draft<'_>) -> Result<Written, StoreError> {
             (id, NeededPack { info, references })
         })
         .collect();
-    let mut hot_run = run.unwrap_or_else(|| base.hot_run.clone());
+    // A run mixes the pages of every image, so it is not worth fetching for only some of them.
+    let whole = base.trees.keys().all(|image| trees.contains_key(image));
+    let inherited = || whole.then(|| base.hot_run.clone());
+    let mut hot_run = run.or_else(inherited).unwrap_or_default();
     hot_run.retain(|frame| packs.contains_key(&frame.pack));
     let root = Root {
         meta: draft.meta,
-        parent: draft.base.map(Snapshot::root),
+        parent: version.as_ref().map(|base| base.id),
         packs,
         trees,
         hot,
@@ -88,7 +95,7 @@ pub fn write(store: &Store, draft: Draft<'_>) -> Result<Written, StoreError> {
     store.bucket.put(object, sealed.into()).wait()?;
     store.dedup.absorb(writer.pages.closed);
 
-    let snapshot = Snapshot::new(store.frames.clone(), id, root);
+    let snapshot = Snapshot::new(store.frames.clone(), id, draft.key, root_bytes, root);
     let new_packs: Vec<_> = (new_packs.iter())
         .map(|info| (info.id(), info.index.range().end))
         .collect();

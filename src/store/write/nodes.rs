@@ -30,6 +30,23 @@ impl References {
         self.0.into_iter().filter(|(_, count)| *count > 0)
     }
 
+    /// Takes away every location in `tree`.
+    pub fn release(&mut self, base: TreeReader<'_>, tree: &Tree) -> Result<(), StoreError> {
+        let mut stack = Vec::from_iter(tree.top.map(|top| (top, tree.height() - 1)));
+        self.replace(tree.top.map(Entry::plain), None);
+        while let Some((at, level)) = stack.pop() {
+            let node = base.node(at)?;
+            let children = || node.0.iter().flatten();
+            children().for_each(|child| self.replace(Some(*child), None));
+            if level > 0 {
+                base.frames
+                    .prefetch(children().map(|child| child.at.frame))?;
+                stack.extend(children().map(|child| (child.at, level - 1)));
+            }
+        }
+        Ok(())
+    }
+
     fn replace(&mut self, old: Option<Entry>, new: Option<Entry>) {
         for frame in new.into_iter().flat_map(Entry::frames) {
             *self.0.entry(frame.pack).or_default() += 1;
