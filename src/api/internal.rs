@@ -1,57 +1,38 @@
-//! The routes that nodes call on each other. Only a token made from the master key opens them.
+//! The route on which nodes call each other. It only hands the connection over: the fleet's own
+//! TLS, inside it, decides who is let in.
 
 use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::Request;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
-use axum::routing::{get, post};
+use axum::routing::get;
 use hyper_util::rt::TokioIo;
 
-use super::extract::bearer;
+use super::extract::text;
 use super::{Node, Result};
-use crate::fleet::{AGENT_PROTOCOL, AGENT_ROUTE, CALL_ROUTE, Fleet};
-use crate::guest::protocol::CHUNK_BYTES;
-use crate::ids::SandboxId;
+use crate::failure::Failure;
+use crate::fleet::{Fleet, PEER_PROTOCOL, PEER_ROUTE};
 
 pub fn routes() -> Router<Arc<Fleet>> {
-    Router::new()
-        .route(CALL_ROUTE, post(call))
-        .route(AGENT_ROUTE, get(tunnel))
+    Router::new().route(PEER_ROUTE, get(upgrade))
 }
 
-async fn call(fleet: Node, headers: HeaderMap) -> Result<StatusCode> {
-    fleet.answer_call(bearer(&headers).unwrap_or_default())?;
-    Ok(StatusCode::NO_CONTENT)
-}
-
-async fn tunnel(
-    fleet: Node,
-    id: SandboxId,
-    headers: HeaderMap,
-    request: Request,
-) -> Result<impl IntoResponse> {
-    let mut guest = fleet
-        .answer_tunnel(bearer(&headers).unwrap_or_default(), id)
-        .await?;
+async fn upgrade(fleet: Node, request: Request) -> Result<impl IntoResponse> {
+    if text(request.headers(), "upgrade") != Some(PEER_PROTOCOL) {
+        return Err(Failure::invalid("Upgrade", "only nodes use this route").into());
+    }
     tokio::spawn(async move {
-        if let Ok(peer) = hyper::upgrade::on(request).await {
-            // However it ends, the peer sees the connection close.
-            let _ = tokio::io::copy_bidirectional_with_sizes(
-                &mut TokioIo::new(peer),
-                &mut guest,
-                CHUNK_BYTES,
-                CHUNK_BYTES,
-            )
-            .await;
+        if let Ok(raw) = hyper::upgrade::on(request).await {
+            fleet.serve_peer(TokioIo::new(raw)).await;
         }
     });
     Ok((
         StatusCode::SWITCHING_PROTOCOLS,
         [
             (header::CONNECTION, "upgrade"),
-            (header::UPGRADE, AGENT_PROTOCOL),
+            (header::UPGRADE, PEER_PROTOCOL),
         ],
     ))
 }

@@ -15,12 +15,16 @@ use axum::http::StatusCode;
 use axum::middleware::{from_fn, map_request};
 use axum::routing::get;
 use axum::serve::ListenerExt;
-use tokio::net::TcpListener;
+use nix::sys::socket::{setsockopt, sockopt};
+use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 
 use crate::failure::Code;
 use crate::fleet::Fleet;
 use error::ApiError;
+
+const KEEP_ALIVE_SECONDS: u32 = 15;
+const KEEP_ALIVE_PROBES: u32 = 4;
 
 type Node = axum::extract::State<Arc<Fleet>>;
 type Result<T> = std::result::Result<T, ApiError>;
@@ -52,11 +56,20 @@ pub async fn serve(
     router: Router,
     closing: CancellationToken,
 ) -> std::io::Result<()> {
-    // Streams and tunnels send small frames that must not wait for more.
-    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+    let listener = listener.tap_io(|connection| drop(tune(connection)));
     axum::serve(listener, router)
         .with_graceful_shutdown(closing.cancelled_owned())
         .await
+}
+
+fn tune(connection: &TcpStream) -> std::io::Result<()> {
+    // Streams and tunnels send small frames that must not wait for more.
+    connection.set_nodelay(true)?;
+    // A caller that has vanished must not keep a sandbox from going idle.
+    setsockopt(connection, sockopt::TcpKeepIdle, &KEEP_ALIVE_SECONDS)?;
+    setsockopt(connection, sockopt::TcpKeepInterval, &KEEP_ALIVE_SECONDS)?;
+    setsockopt(connection, sockopt::TcpKeepCount, &KEEP_ALIVE_PROBES)?;
+    Ok(setsockopt(connection, sockopt::KeepAlive, &true)?)
 }
 
 /// The router matches only whole segments, so the verb of `{id}:pause` gets one of its own.

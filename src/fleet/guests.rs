@@ -5,8 +5,8 @@ use jiff::{SignedDuration, Timestamp};
 use super::{Call, Fleet};
 use crate::catalog::{Sandbox, Session, SetbackReason, State};
 use crate::failure::{Code, Failure};
-use crate::guest::Agent;
 use crate::guest::protocol::{ProcessSpec, Request};
+use crate::guest::{Agent, Use};
 use crate::ids::{ProcessId, SandboxId, TenantId};
 
 const TOKEN_LIFE: SignedDuration = SignedDuration::from_mins(5);
@@ -55,8 +55,8 @@ impl Fleet {
                 .as_deref()
                 .filter(|owner| *owner != self.node())
             {
-                Some(owner) => self.peers.tunnel(owner, sandbox.id).await?,
-                None => self.local_link(sandbox.id).await?,
+                Some(owner) => self.peers.tunnel(owner, sandbox.id, Use::Transient).await?,
+                None => self.local_link(sandbox.id, Use::Transient).await?,
             },
         ))
     }

@@ -11,6 +11,7 @@ mod membership;
 mod peers;
 mod placement;
 mod pools;
+mod requests;
 mod snapshots;
 mod tokens;
 mod upkeep;
@@ -24,7 +25,7 @@ pub use founding::found;
 pub use guests::{Attachment, Ticket};
 pub use lifecycle::{Call, NewSandbox, Origin, WantedShape};
 pub use membership::Identity;
-pub use peers::{AGENT_PROTOCOL, AGENT_ROUTE, CALL_ROUTE};
+pub use peers::{PEER_PROTOCOL, PEER_ROUTE};
 pub use upkeep::BaseSource;
 
 use crate::catalog::{Catalog, SandboxSpec};
@@ -57,7 +58,7 @@ impl Fleet {
         identity: Identity,
         master: &MasterKey,
         pool_limit: u32,
-    ) -> reqwest::Result<Self> {
+    ) -> Result<Self, Failure> {
         let host = Arc::new(host);
         let templates = Arc::new(Templates::new(host.clone()));
         let pools = Arc::new(Pools::new(host.clone(), templates.clone(), pool_limit));

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use bytes::{Buf, Bytes};
 use futures::{SinkExt, StreamExt};
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::codec::Framed;
 
@@ -40,6 +41,16 @@ pub enum AgentError {
 
 pub trait Link: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Link for T {}
+
+/// What a link is for, which decides whether a migration waits for it to end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Use {
+    /// A request that soon ends, and that could not be repeated if it were cut.
+    Transient,
+    /// Anything that goes on over a new link.
+    Stream,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub enum Stream {

@@ -5,4 +5,4 @@ mod codec;
 pub mod initramfs;
 pub mod protocol;
 
-pub use client::{Agent, AgentError, Event, Link, Stream};
+pub use client::{Agent, AgentError, Event, Link, Stream, Use};

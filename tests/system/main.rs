@@ -19,6 +19,7 @@ mod input;
 mod lifecycle;
 mod operating;
 mod paging;
+mod peers;
 mod placement;
 mod pools;
 mod pressure;
