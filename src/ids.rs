@@ -76,6 +76,7 @@ macro_rules! id {
 
 id!(ApiKeyId, "key_");
 id!(FleetId, "fleet_");
+id!(NoteId, "note_");
 id!(OperationId, "op_");
 id!(ProcessId, "proc_");
 id!(RequestId, "req_");

@@ -121,8 +121,12 @@ impl Cache {
     /// Drops a damaged frame, and its neighbours on disk, which are suspect too.
     pub fn discard(&self, frame: FrameRef) {
         self.overflow.remove(&frame);
-        self.usage.lock().set(frame.pack, None);
-        self.unlink(frame.pack);
+        self.remove(frame.pack);
+    }
+
+    pub fn remove(&self, pack: PackId) {
+        self.usage.lock().set(pack, None);
+        self.unlink(pack);
     }
 
     /// Drops the least recently used packs until `bytes` are free, and returns how many are.

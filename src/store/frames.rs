@@ -1,9 +1,10 @@
 //! Finds a frame in memory, in the cache or in the bucket, in that order.
 //!
 //! A frame is fetched once however many threads want it, and a thread waits only for the frames
-//! that it wants: no lock is held across I/O.
+//! that it wants: no lock is held across I/O. Nor does it wait for a less urgent thread's fetch,
+//! which may sit in a queue for long; it fetches that frame again.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
@@ -17,7 +18,7 @@ use super::format::object::{Header, Object, Sealer};
 use super::keyring::Keyring;
 use super::metrics::METRICS;
 use super::recent::Recent;
-use super::{Bucket, StoreError};
+use super::{Bucket, Priority, StoreError};
 
 const DECODED_BYTES: usize = 32 << 20;
 /// Enough leaves for 1 GiB of pages.
@@ -28,8 +29,12 @@ const MAX_GAP: u64 = 16 << 10;
 const MAX_REQUEST: u64 = 16 << 20;
 const PARALLEL_REQUESTS: usize = 16;
 
-/// Set when a fetch ends: to the cause, if the bucket was away.
-type Flight = Arc<OnceLock<Option<String>>>;
+/// The fetch of one frame.
+struct Flight {
+    priority: Priority,
+    /// Set when it ends: to the cause, if the bucket was away.
+    outage: OnceLock<Option<String>>,
+}
 
 pub struct Frames {
     bucket: Bucket,
@@ -37,13 +42,13 @@ pub struct Frames {
     cache: Arc<Cache>,
     decoded: Recent<FrameRef, Arc<Frame>>,
     pub nodes: Recent<Location, Arc<Node>>,
-    flights: Mutex<HashMap<FrameRef, Flight>>,
+    flights: Mutex<HashMap<FrameRef, Arc<Flight>>>,
 }
 
 /// The duty to fetch some frames. Dropping it wakes those who wait for them.
 struct Claim<'a> {
     owner: &'a Frames,
-    frames: Vec<FrameRef>,
+    frames: BTreeMap<FrameRef, Arc<Flight>>,
     outage: Option<String>,
 }
 
@@ -55,16 +60,26 @@ impl Claim<'_> {
             self.outage = Some(cause.clone());
         }
     }
+
+    fn release(&mut self, frames: &[FrameRef]) {
+        let mut flights = self.owner.flights.lock();
+        for (frame, ours) in frames.iter().filter_map(|f| self.frames.remove_entry(f)) {
+            // A more urgent thread may have put its own in this one's place.
+            if flights.get(&frame).is_some_and(|f| Arc::ptr_eq(f, &ours)) {
+                flights.remove(&frame);
+            }
+            ours.outage.get_or_init(|| self.outage.clone());
+        }
+    }
+
+    fn unreleased(&self) -> Vec<FrameRef> {
+        self.frames.keys().copied().collect()
+    }
 }
 
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
-        let mut flights = self.owner.flights.lock();
-        for frame in &self.frames {
-            if let Some(flight) = flights.remove(frame) {
-                flight.get_or_init(|| self.outage.clone());
-            }
-        }
+        self.release(&self.unreleased());
     }
 }
 
@@ -98,6 +113,10 @@ impl Frames {
                 claim.note(&result);
                 return result;
             }
+            // It may have come with its neighbours, while its own fetch has stalled.
+            if self.cache.contains(frame) {
+                return self.load_claimed(frame, header);
+            }
             self.wait(&others)?;
         }
     }
@@ -111,9 +130,10 @@ impl Frames {
         wanted.retain(|frame| !self.is_local(*frame));
         let (mut claim, others) = self.claim(wanted);
         // Another thread may have finished with some between that look and the claim.
-        let mut absent = claim.frames.clone();
-        absent.retain(|frame| !self.is_local(*frame));
-        let result = self.fetch(&absent);
+        let mut local = claim.unreleased();
+        local.retain(|frame| self.is_local(*frame));
+        claim.release(&local);
+        let result = self.fetch(&mut claim);
         claim.note(&result);
         drop(claim);
         result.and_then(|()| self.wait(&others))
@@ -157,9 +177,11 @@ impl Frames {
         Ok(frame)
     }
 
-    fn fetch(&self, sorted: &[FrameRef]) -> Result<(), StoreError> {
+    /// Releases each span as it arrives, so that its readers do not wait for one that has stalled.
+    fn fetch(&self, claim: &mut Claim<'_>) -> Result<(), StoreError> {
+        let sorted = claim.unreleased();
         METRICS.cache_misses.inc_by(sorted.len() as u64);
-        let mut requests = coalesce(sorted).into_iter().map(|span| {
+        let mut requests = coalesce(&sorted).into_iter().map(|span| {
             let range = span[0].range().start..span[span.len() - 1].range().end;
             (
                 span,
@@ -172,20 +194,24 @@ impl Frames {
             let bytes = request.wait()?;
             pending.extend(requests.next());
             self.cache.put(span, &bytes);
+            claim.release(span);
         }
         Ok(())
     }
 
-    /// Claims the frames that nobody is fetching, and returns the flights of the rest.
-    fn claim(&self, frames: impl IntoIterator<Item = FrameRef>) -> (Claim<'_>, Vec<Flight>) {
-        let (mut claimed, mut others) = (Vec::new(), Vec::new());
+    /// Claims the frames that nobody as urgent is fetching, and returns the flights of the rest.
+    fn claim(&self, frames: impl IntoIterator<Item = FrameRef>) -> (Claim<'_>, Vec<Arc<Flight>>) {
+        let (mut claimed, mut others) = (BTreeMap::new(), Vec::new());
+        let priority = Priority::current();
         let mut flights = self.flights.lock();
         for frame in frames {
-            if let Some(flight) = flights.get(&frame) {
+            if let Some(flight) = flights.get(&frame).filter(|f| f.priority <= priority) {
                 others.push(flight.clone());
             } else {
-                flights.insert(frame, Flight::default());
-                claimed.push(frame);
+                let outage = OnceLock::new();
+                let flight = Arc::new(Flight { priority, outage });
+                flights.insert(frame, flight.clone());
+                claimed.insert(frame, flight);
             }
         }
         let claim = Claim {
@@ -196,8 +222,11 @@ impl Frames {
         (claim, others)
     }
 
-    fn wait(&self, flights: &[Flight]) -> Result<(), StoreError> {
-        match flights.iter().find_map(|flight| flight.wait().clone()) {
+    fn wait(&self, flights: &[Arc<Flight>]) -> Result<(), StoreError> {
+        match flights
+            .iter()
+            .find_map(|flight| flight.outage.wait().clone())
+        {
             None => Ok(()),
             Some(cause) => Err(StoreError::Unavailable {
                 bucket: self.bucket.url().into(),

@@ -7,11 +7,16 @@ use prometheus::{
     register_int_gauge,
 };
 
+use super::Priority;
+
 pub struct Metrics {
     pub fetched_bytes: IntCounter,
     pub uploaded_bytes: IntCounter,
     pub requests: IntCounterVec,
     pub request_errors: IntCounterVec,
+    pub throttled: IntCounterVec,
+    pub request_limit: IntGauge,
+    pub requests_waiting: IntGauge,
     pub cache_bytes: IntGauge,
     pub cache_hits: IntCounter,
     pub cache_misses: IntCounter,
@@ -22,9 +27,15 @@ pub static METRICS: LazyLock<Metrics> =
 
 /// Makes every series appear, at zero, before its first event.
 pub fn register() {
-    for op in ["get", "head", "put"] {
+    for op in ["get", "put", "list", "delete"] {
         METRICS.requests.with_label_values(&[op]);
         METRICS.request_errors.with_label_values(&[op]);
+    }
+    for op in ["head", "probe"] {
+        METRICS.requests.with_label_values(&[op]);
+    }
+    for priority in Priority::ALL {
+        METRICS.throttled.with_label_values(&[priority.name()]);
     }
 }
 
@@ -48,6 +59,19 @@ impl Metrics {
                 "thawbox_store_request_errors_total",
                 "Requests to the bucket that failed after their retries.",
                 &["op"]
+            )?,
+            throttled: register_int_counter_vec!(
+                "thawbox_store_throttled_total",
+                "Attempts that the bucket answered with SlowDown or 429.",
+                &["priority"]
+            )?,
+            request_limit: register_int_gauge!(
+                "thawbox_store_request_limit",
+                "How many page faults may be at the bucket at once. Throttling lowers it."
+            )?,
+            requests_waiting: register_int_gauge!(
+                "thawbox_store_requests_waiting",
+                "Requests to the bucket that wait for their turn."
             )?,
             cache_bytes: register_int_gauge!(
                 "thawbox_cache_bytes",

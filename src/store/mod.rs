@@ -14,6 +14,7 @@ mod hot;
 mod ids;
 mod keyring;
 mod metrics;
+mod notes;
 mod readahead;
 mod recent;
 mod snapshot;
@@ -27,7 +28,7 @@ mod write;
 
 use std::sync::Arc;
 
-pub use bucket::{Bucket, BucketConfig, Priority, check_bucket};
+pub use bucket::{Bucket, BucketConfig, Listed, Named, Priority, check_bucket};
 pub use cache::CacheConfig;
 pub use error::StoreError;
 pub use format::root::{Image, RootMeta};

@@ -98,6 +98,9 @@ impl Filesystem for Mount {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
         // A guest's page faults are scattered. Reading around each would fetch six times as much.
         let _ = config.set_max_readahead(1);
+        // Reads that the kernel sends in the background, as for huge pages, share one allowance.
+        // At its default, 16 that have stalled would hold up every other guest's.
+        let _ = config.set_max_background(u16::MAX);
         Ok(())
     }
 

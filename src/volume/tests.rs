@@ -1,4 +1,4 @@
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use proptest::prelude::*;
@@ -140,6 +140,37 @@ fn a_write_that_has_no_room_changes_nothing_and_fails_only_once_the_file_is_clos
         file.close();
         assert!(writing.join().unwrap().is_err());
     });
+}
+
+#[test]
+fn many_stalled_reads_hold_up_no_cached_one() {
+    const STALLED: usize = 40;
+    let test = TestStore::new();
+    let bytes = noise(1, 256 * PAGE_SIZE);
+    let root = test.write(None, &[(Image::Memory, &bytes)]).snapshot.root();
+    let snapshot = test.fresh_node().open_snapshot(root).unwrap();
+    snapshot.read(Image::Memory, 0, &mut [0; 1]).unwrap();
+    let volumes = Volumes::mount(&test.dir.path().join("mnt"), space(&test, 0)).unwrap();
+    let memory = volumes.memory(&snapshot);
+    let read = |page: usize| {
+        let mut dd = Command::new("dd");
+        dd.arg(format!("if={}", memory.path().display()));
+        dd.args(["bs=4096", "count=1", "status=none", &format!("skip={page}")]);
+        let dd = dd.stdout(Stdio::piped()).spawn().unwrap();
+        let expected = &bytes[page * PAGE_SIZE..][..PAGE_SIZE];
+        move || dd.wait_with_output().unwrap().stdout == expected
+    };
+
+    let elsewhere = test.dir.path().join("elsewhere");
+    std::fs::rename(test.bucket_dir(), &elsewhere).unwrap();
+    let stalled: Vec<_> = (0..STALLED).map(|n| read(64 + 4 * n)).collect();
+    while memory.first_reads().len() < STALLED {
+        std::thread::sleep(std::time::Duration::from_millis(5));
+    }
+    assert!(read(0)());
+    std::fs::rename(elsewhere, test.bucket_dir()).unwrap();
+    assert!(stalled.into_iter().all(|finish| finish()));
+    volumes.unmount();
 }
 
 #[test]

@@ -1,6 +1,7 @@
-//! The bucket: both ways to address it, and what happens while it is away.
+//! The bucket: both ways to address it, and what happens while it is away or throttles.
 
 use std::thread;
+use std::time::Duration;
 
 use crate::harness::{Fleet, Json, Keeper, Link, MIB, failure, wait_until};
 
@@ -93,4 +94,33 @@ fn a_guest_waits_for_a_page_while_the_bucket_is_away_or_refuses_the_node() {
         fleet.proxy().set(Link::Up);
     });
     assert!(!sandbox.sh("sudo dmesg").contains("I/O error"));
+}
+
+#[test]
+fn a_suspend_and_a_wake_ride_out_a_bucket_that_throttles() {
+    let fleet = Fleet::on_s3();
+    let (a, b) = (fleet.start("a"), fleet.start("b"));
+    let sandbox = a.create();
+    sandbox.upload_noise("data", 4 * MIB);
+    sandbox.drop_caches();
+
+    fleet.proxy().set(Link::Throttling);
+    thread::scope(|scope| {
+        let suspend = scope.spawn(|| sandbox.act("suspend"));
+        wait_until("the first refusal", || fleet.proxy().hindered() > 0);
+        // Twice as long as a silent bucket is given.
+        thread::sleep(Duration::from_secs(20));
+        assert!(!suspend.is_finished());
+        let refused = fleet.proxy().hindered();
+        assert!(refused < 200, "no backoff: {refused} requests");
+        assert_eq!(a.api.metric("thawbox_store_request_limit", &[]), 4);
+        fleet.proxy().set(Link::ThrottlingHalf);
+    });
+    let sandbox = sandbox.wake_on(&b);
+    sandbox.assert_noise("data", 4 * MIB);
+    for node in [&a, &b] {
+        assert!(node.api.metric("thawbox_store_throttled_total", &[]) > 0);
+        let errors = node.api.metric("thawbox_store_request_errors_total", &[]);
+        assert_eq!(errors, 0);
+    }
 }

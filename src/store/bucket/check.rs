@@ -122,7 +122,7 @@ async fn verify_probe(client: &Client, target: &S3Target, key: &str) -> Result<(
     Ok(())
 }
 
-async fn sdk_client(target: &S3Target) -> Result<Client, BucketProblem> {
+pub async fn sdk_client(target: &S3Target) -> Result<Client, BucketProblem> {
     // Borrowed from the data path's client, so that the check is of the node's own credentials.
     let found = target.client()?.credentials().get_credential().await;
     let found = found.map_err(|error| {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting};
-use object_store::{BackoffConfig, ClientOptions, RetryConfig};
+use object_store::{ClientOptions, RetryConfig};
 use url::Url;
 
 use crate::store::StoreError;
@@ -142,25 +142,21 @@ fn credentials(env: Environment<'_>) -> Result<Vec<(Setting, String)>, StoreErro
 
 impl S3Target {
     pub fn client(&self) -> Result<AmazonS3, StoreError> {
-        // The backend's watchdog bounds each request, by its size.
+        // The sender bounds each request, by its size, and does the retrying.
         let options = ClientOptions::new()
             .with_allow_http(true)
             .with_connect_timeout(CONNECT_TIMEOUT)
             .with_timeout_disabled();
         let retry = RetryConfig {
-            backoff: BackoffConfig {
-                init_backoff: Duration::from_millis(50),
-                max_backoff: Duration::from_secs(1),
-                base: 3.0,
-            },
-            max_retries: 6,
-            retry_timeout: Duration::from_secs(4),
+            max_retries: 0,
+            ..RetryConfig::default()
         };
         let mut builder = AmazonS3Builder::new()
             .with_bucket_name(&self.bucket)
             .with_region(&self.region)
             .with_virtual_hosted_style_request(self.virtual_hosted)
             .with_client_options(options)
+            .with_disable_bulk_delete(true)
             .with_retry(retry);
         if let Some(endpoint) = self.client_endpoint() {
             builder = builder.with_endpoint(endpoint);

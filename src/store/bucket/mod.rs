@@ -1,44 +1,44 @@
 //! The bucket: whole objects written once, and read by range.
 //!
-//! Requests run on the bucket's own runtime, so a thread that waits for one, as a page fault's
-//! does, never depends on the caller's runtime making progress.
+//! A request has the priority of the thread that starts it, and runs while that thread goes on.
 
+mod admission;
 mod backend;
+mod backoff;
 mod check;
 mod config;
+mod inventory;
 mod priority;
+mod runner;
+mod sender;
+mod stale;
 
 use std::ops::Range;
 use std::sync::{Arc, mpsc};
 
 use bytes::Bytes;
-use tokio::runtime::{Handle, Runtime};
+use futures::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
 
 pub use check::check_bucket;
 pub use config::BucketConfig;
+pub use inventory::{Listed, Named};
 pub use priority::Priority;
 
 use super::format::object::Object;
 use super::{StoreError, fleet};
 use crate::ids::FleetId;
-use backend::Backend;
+use backend::{Backend, Page, path};
+use runner::Runner;
+use stale::{Clearing, Stale};
+
+/// Objects are deleted one to a request, which is all that some providers allow.
+const PARALLEL_DELETES: usize = 32;
 
 #[derive(Clone)]
 pub struct Bucket {
     backend: Arc<Backend>,
-    handle: Handle,
-    _runtime: Arc<Background>,
-}
-
-/// A runtime that may be dropped inside another.
-struct Background(Option<Runtime>);
-
-impl Drop for Background {
-    fn drop(&mut self) {
-        if let Some(runtime) = self.0.take() {
-            runtime.shutdown_background();
-        }
-    }
+    runner: Arc<Runner>,
 }
 
 /// A request that is under way.
@@ -55,17 +55,22 @@ impl Bucket {
     /// Checks the settings and creates a directory that is absent, but sends no request.
     pub fn connect(config: &BucketConfig) -> Result<Self, StoreError> {
         let backend = Backend::connect(config)?;
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(2)
-            .thread_name("bucket")
-            .enable_all()
-            .build()
+        let runner = Runner::start()
             .map_err(|error| backend.unavailable(format!("cannot start its threads: {error}")))?;
         Ok(Self {
             backend: Arc::new(backend),
-            handle: runtime.handle().clone(),
-            _runtime: Arc::new(Background(Some(runtime))),
+            runner: Arc::new(runner),
         })
+    }
+
+    /// A bucket that makes one attempt at each request, with no queue, deadline or sleep. A request
+    /// runs on the thread that starts it, for as long as it does not return `Pending`.
+    #[cfg(test)]
+    pub fn over(objects: Arc<dyn object_store::ObjectStore>) -> Self {
+        Self {
+            backend: Arc::new(Backend::over("memory:".into(), objects)),
+            runner: Arc::new(Runner::inline()),
+        }
     }
 
     /// The fleet that the bucket belongs to, or `None` if it is empty. This needs no key.
@@ -84,27 +89,43 @@ impl Bucket {
     }
 
     pub(super) fn get(&self, object: Object) -> Pending<Bytes> {
-        let backend = self.backend.clone();
-        self.start(async move { backend.get(object).await })
+        self.start(|backend, priority| async move { backend.get(priority, object).await })
     }
 
     pub(super) fn get_range(&self, object: Object, range: Range<u64>) -> Pending<Bytes> {
-        let backend = self.backend.clone();
-        self.start(async move { backend.get_range(object, range).await })
+        self.start(
+            |backend, priority| async move { backend.get_range(priority, object, range).await },
+        )
     }
 
     pub(super) fn put(&self, object: Object, bytes: Bytes) -> Pending<()> {
-        let backend = self.backend.clone();
-        self.start(async move { backend.put(object, bytes).await })
+        self.start(|backend, priority| async move { backend.put(priority, object, bytes).await })
     }
 
-    /// Deletes objects that nothing names, if it can.
-    pub(super) fn discard(&self, objects: Vec<Object>) -> Pending<()> {
-        let backend = self.backend.clone();
-        self.start(async move {
-            futures::future::join_all(objects.into_iter().map(|object| backend.discard(object)))
-                .await;
-            Ok(())
+    pub(super) fn delete(&self, objects: Vec<Object>) -> Pending<()> {
+        self.start(|backend, priority| async move {
+            let backend = &backend;
+            let delete = |object| async move { backend.delete(priority, &path(object)).await };
+            let objects = stream::iter(objects).map(Ok);
+            objects
+                .try_for_each_concurrent(PARALLEL_DELETES, delete)
+                .await
+        })
+    }
+
+    fn list(&self, folder: &'static str, token: Option<String>) -> Pending<Page> {
+        self.start(|backend, priority| async move { backend.list(priority, folder, token).await })
+    }
+
+    fn clear_stale(&self, older_than: Timestamp, dry_run: bool) -> Pending<Stale> {
+        self.start(|backend, priority| async move {
+            let clearing = Clearing {
+                backend: &backend,
+                priority,
+                older_than,
+                dry_run,
+            };
+            clearing.run().await
         })
     }
 
@@ -113,8 +134,7 @@ impl Bucket {
         &self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> T {
-        let outcome = self.handle.spawn_blocking(work).await;
-        outcome.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+        self.runner.unblock(work).await
     }
 
     /// The size of each read so far.
@@ -123,12 +143,14 @@ impl Bucket {
         self.backend.fetched.lock().clone()
     }
 
-    fn start<T: Send + 'static>(
-        &self,
-        request: impl Future<Output = Result<T, StoreError>> + Send + 'static,
-    ) -> Pending<T> {
+    fn start<T, F>(&self, request: impl FnOnce(Arc<Backend>, Priority) -> F) -> Pending<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T, StoreError>> + Send + 'static,
+    {
+        let request = request(self.backend.clone(), Priority::current());
         let (answer, pending) = mpsc::sync_channel(1);
-        self.handle.spawn(async move {
+        self.runner.spawn(async move {
             // Nobody listens if the caller has already failed for another reason.
             let _ = answer.send(request.await);
         });

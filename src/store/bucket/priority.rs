@@ -20,6 +20,13 @@ pub enum Priority {
 }
 
 impl Priority {
+    pub const ALL: [Self; 4] = [
+        Self::Fault,
+        Self::Suspend,
+        Self::Checkpoint,
+        Self::Collection,
+    ];
+
     /// Gives this priority to the requests that this thread starts inside `work`.
     pub fn apply<T>(self, work: impl FnOnce() -> T) -> T {
         let _restore = Restore(CURRENT.replace(self));
@@ -28,6 +35,15 @@ impl Priority {
 
     pub fn current() -> Self {
         CURRENT.get()
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Fault => "fault",
+            Self::Suspend => "suspend",
+            Self::Checkpoint => "checkpoint",
+            Self::Collection => "collection",
+        }
     }
 }
 

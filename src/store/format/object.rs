@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::wire::{Malformed, Reader};
+use crate::ids::NoteId;
 use crate::keys::{DataKey, KeyId, SealingKey};
 use crate::store::{PackId, RootId, StoreError};
 
@@ -20,12 +21,13 @@ const NO_CIPHER: u16 = 0;
 const AES_256_GCM: u16 = 1;
 
 /// An object in the bucket. It prints as its path there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Object {
     Fleet,
     Key(KeyId),
     Pack(PackId),
     Root(RootId),
+    Note(NoteId),
 }
 
 impl fmt::Display for Object {
@@ -35,6 +37,7 @@ impl fmt::Display for Object {
             Self::Key(id) => write!(f, "keys/{id}"),
             Self::Pack(id) => write!(f, "packs/{id}"),
             Self::Root(id) => write!(f, "roots/{id}"),
+            Self::Note(id) => write!(f, "notes/{id}"),
         }
     }
 }
@@ -46,6 +49,7 @@ impl Object {
             Self::Key(_) => (b'K', NO_CIPHER),
             Self::Pack(_) => (b'P', AES_256_GCM),
             Self::Root(_) => (b'R', AES_256_GCM),
+            Self::Note(_) => (b'N', AES_256_GCM),
         }
     }
 }

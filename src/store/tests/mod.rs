@@ -5,6 +5,7 @@ mod damage;
 mod fetching;
 mod model;
 mod rebinding;
+mod stalling;
 mod writing;
 
 use std::collections::BTreeMap;

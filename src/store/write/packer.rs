@@ -184,7 +184,7 @@ impl Drop for Packer<'_> {
                 .iter()
                 .map(|pack| Object::Pack(pack.id()))
                 .collect();
-            let _ = self.store.bucket.discard(packs).wait();
+            let _ = self.store.bucket.delete(packs).wait();
         }
     }
 }

@@ -17,6 +17,10 @@ pub enum Link {
     HoldingWrites,
     /// Every request names an unknown key, so the bucket refuses it.
     Denying,
+    /// Every request is answered with `503 SlowDown`.
+    Throttling,
+    /// Every other request is.
+    ThrottlingHalf,
 }
 
 #[derive(Default)]
@@ -74,7 +78,7 @@ impl Proxy {
         self.shared.state.lock().downloaded
     }
 
-    /// How many requests were dropped or held so far.
+    /// How many requests were dropped, held or throttled so far.
     pub fn hindered(&self) -> u64 {
         self.shared.state.lock().hindered
     }
@@ -121,6 +125,11 @@ impl Shared {
                 .lines()
                 .find_map(|line| line.strip_prefix("content-length: "));
             let length = length.map_or(0, |length| length.parse().unwrap());
+            if self.throttles() {
+                io::copy(&mut node.by_ref().take(length), &mut io::sink())?;
+                slow_down(node.get_ref(), &lowered)?;
+                continue;
+            }
             if self.state.lock().link == Link::Denying {
                 head = head.replace("Credential=", "Credential=x");
             }
@@ -141,6 +150,14 @@ impl Shared {
         state.link != Link::Down
     }
 
+    fn throttles(&self) -> bool {
+        let mut state = self.state.lock();
+        let throttles = state.link == Link::Throttling
+            || state.link == Link::ThrottlingHalf && state.heads.len().is_multiple_of(2);
+        state.hindered += u64::from(throttles);
+        throttles
+    }
+
     fn relay_replies(&self, mut bucket: &TcpStream, mut node: &TcpStream) -> io::Result<()> {
         let mut buffer = vec![0; 64 << 10];
         loop {
@@ -152,4 +169,18 @@ impl Shared {
             node.write_all(&buffer[..length])?;
         }
     }
+}
+
+fn slow_down(mut node: &TcpStream, request: &str) -> io::Result<()> {
+    let body = "<Error><Code>SlowDown</Code><Message>Reduce your request rate.</Message></Error>";
+    let head = format!(
+        "HTTP/1.1 503 Slow Down\r\ncontent-length: {}\r\n\r\n",
+        body.len()
+    );
+    let body = if request.starts_with("head ") {
+        ""
+    } else {
+        body
+    };
+    node.write_all((head + body).as_bytes())
 }
