@@ -48,6 +48,13 @@ struct Usage {
 }
 
 impl Usage {
+    fn empty() -> Self {
+        Self {
+            files: LruCache::unbounded(),
+            total: 0,
+        }
+    }
+
     fn set(&mut self, pack: PackId, bytes: Option<u64>) {
         let before = match bytes {
             Some(bytes) => self.files.put(pack, bytes),
@@ -74,6 +81,19 @@ impl Cache {
         };
         cache.make_room(0);
         Ok(cache)
+    }
+
+    /// A cache that keeps only its overflow, and touches no disk.
+    pub fn in_memory() -> Self {
+        Self {
+            config: CacheConfig {
+                dir: PathBuf::new(),
+                max_bytes: 0,
+            },
+            filling: AtomicBool::new(false),
+            usage: Mutex::new(Usage::empty()),
+            overflow: Recent::new(OVERFLOW_BYTES),
+        }
     }
 
     pub fn bytes(&self) -> u64 {
@@ -121,7 +141,9 @@ impl Cache {
     /// Drops a damaged frame, and its neighbours on disk, which are suspect too.
     pub fn discard(&self, frame: FrameRef) {
         self.overflow.remove(&frame);
-        self.remove(frame.pack);
+        if self.config.max_bytes > 0 {
+            self.remove(frame.pack);
+        }
     }
 
     pub fn remove(&self, pack: PackId) {
@@ -198,10 +220,7 @@ fn scan(config: &CacheConfig) -> io::Result<Usage> {
         }
     }
     found.sort_unstable();
-    let mut usage = Usage {
-        files: LruCache::unbounded(),
-        total: 0,
-    };
+    let mut usage = Usage::empty();
     for (_, pack, size) in found {
         usage.set(pack, Some(size));
     }

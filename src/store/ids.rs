@@ -40,9 +40,7 @@ impl PackId {
     }
 
     pub(super) fn next(self) -> Self {
-        let [upload @ .., a, b, c, d] = self.0;
-        let ordinal = u32::from_be_bytes([a, b, c, d]);
-        Self(with_ordinal(&upload, ordinal.wrapping_add(1)))
+        Self(successor(self.0))
     }
 }
 
@@ -53,6 +51,14 @@ impl RootId {
     pub fn upload(self) -> UploadId {
         upload_of(self.0)
     }
+
+    pub(super) fn next(self) -> Self {
+        Self(successor(self.0))
+    }
+}
+
+fn successor([upload @ .., a, b, c, d]: [u8; 20]) -> [u8; 20] {
+    with_ordinal(&upload, u32::from_be_bytes([a, b, c, d]).wrapping_add(1))
 }
 
 fn upload_of([upload @ .., _, _, _, _]: [u8; 20]) -> UploadId {

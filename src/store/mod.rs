@@ -5,6 +5,7 @@
 
 mod bucket;
 mod cache;
+mod compact;
 mod dedup;
 mod error;
 mod fleet;
@@ -30,6 +31,7 @@ use std::sync::Arc;
 
 pub use bucket::{Bucket, BucketConfig, Listed, Named, Priority, check_bucket};
 pub use cache::CacheConfig;
+pub use compact::{PackUsage, Replacement, Rewritten, Survey};
 pub use error::StoreError;
 pub use format::root::{Image, RootMeta};
 pub use ids::{PackId, RootId, UploadId};
@@ -109,10 +111,13 @@ impl Store {
 
     /// Fetches a root. Its pages are fetched when they are read.
     pub fn open_snapshot(&self, root: RootId) -> Result<Arc<Snapshot>, StoreError> {
+        self.unseal(root, &self.bucket.get(Object::Root(root)).wait()?)
+    }
+
+    fn unseal(&self, root: RootId, bytes: &[u8]) -> Result<Arc<Snapshot>, StoreError> {
         let object = Object::Root(root);
-        let bytes = self.bucket.get(object).wait()?;
-        let header = Header::parse(object, &bytes)?;
-        let contents = Root::open(&self.keyring.sealer(object, header)?, &bytes)?;
+        let header = Header::parse(object, bytes)?;
+        let contents = Root::open(&self.keyring.sealer(object, header)?, bytes)?;
         let (frames, len) = (self.frames.clone(), bytes.len() as u64);
         Ok(Snapshot::new(frames, root, header.key(), len, contents))
     }

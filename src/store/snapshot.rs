@@ -40,7 +40,7 @@ pub(super) struct Version {
     frames: Arc<Frames>,
     pub id: RootId,
     pub key: KeyId,
-    bytes: u64,
+    pub bytes: u64,
     pub contents: Root,
     read_ahead: Mutex<ReadAhead>,
     guards: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
@@ -86,6 +86,11 @@ impl Snapshot {
 
     pub fn meta(&self) -> RootMeta {
         self.version().contents.meta.clone()
+    }
+
+    /// The roots that compaction made the present one from, the original first.
+    pub fn replaces(&self) -> Vec<RootId> {
+        self.version().contents.replaces.clone()
     }
 
     /// Every pack that the present root needs, in order of id.

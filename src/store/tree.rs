@@ -133,6 +133,12 @@ impl TreeReader<'_> {
             .map_err(within(entry.at.frame))
     }
 
+    /// An item of any kind, as it is stored.
+    pub fn item(&self, at: Location) -> Result<Vec<u8>, StoreError> {
+        let item = self.frame(at.frame)?.item(at.slot).map(Vec::from);
+        item.map_err(within(at.frame))
+    }
+
     pub fn is_local(&self, entry: Entry) -> bool {
         entry.frames().all(|frame| self.frames.is_local(frame))
     }

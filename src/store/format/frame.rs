@@ -41,7 +41,7 @@ impl FrameRef {
 }
 
 /// Where an item lies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Location {
     pub frame: FrameRef,
     pub slot: u16,

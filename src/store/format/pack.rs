@@ -87,6 +87,15 @@ impl PackIndex {
         self.frames.iter().map(|indexed| indexed.frame)
     }
 
+    /// Each frame, and about what one of its items adds to the pack.
+    pub fn shares(&self) -> impl Iterator<Item = (FrameRef, u64)> {
+        self.frames.iter().map(|indexed| {
+            let hashed = usize::from(indexed.kind == FrameKind::Pages) * size_of::<PageHash>();
+            let share = (indexed.frame.len as usize).div_ceil(indexed.items.max(1));
+            (indexed.frame, (share + hashed) as u64)
+        })
+    }
+
     pub fn hashes(&self) -> &[PageHash] {
         &self.hashes
     }

@@ -91,9 +91,20 @@ pub struct NeededPack {
 
 pub type PackTable = BTreeMap<PackId, NeededPack>;
 
-#[derive(Debug, Default, PartialEq)]
+/// The JSON that a root begins with.
+#[derive(Serialize, Deserialize)]
+struct Preface {
+    #[serde(flatten)]
+    meta: RootMeta,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    replaces: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Root {
     pub meta: RootMeta,
+    /// The roots with the same contents that compaction made this one from, the original first.
+    pub replaces: Vec<RootId>,
     pub parent: Option<RootId>,
     pub packs: PackTable,
     pub trees: BTreeMap<Image, Tree>,
@@ -120,7 +131,11 @@ impl Root {
 
     fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
-        let meta = serde_json::to_vec(&self.meta).expect("the metadata has only string keys");
+        let preface = Preface {
+            meta: self.meta.clone(),
+            replaces: self.replaces.iter().map(RootId::to_string).collect(),
+        };
+        let meta = serde_json::to_vec(&preface).expect("the metadata has only string keys");
         put_blob(&mut out, &meta);
         out.push(self.parent.is_some().into());
         out.extend(self.parent.iter().flat_map(|parent| parent.0));
@@ -168,9 +183,12 @@ impl Root {
     fn decode(body: &[u8]) -> Result<Self, Malformed> {
         let reader = &mut Reader(body);
         let mut spelled = Vec::new();
+        let Preface { meta, replaces } = serde_json::from_slice(reader.blob()?)
+            .map_err(|_| Malformed("its metadata lacks a field"))?;
+        let replaces: Result<_, _> = replaces.iter().map(|id| id.parse()).collect();
         Ok(Self {
-            meta: serde_json::from_slice(reader.blob()?)
-                .map_err(|_| Malformed("its metadata lacks a field"))?,
+            meta,
+            replaces: replaces.map_err(|_| Malformed("what it replaces is not a root"))?,
             parent: optional(reader, |reader| reader.array().map(RootId))?,
             packs: reader.list(needed_pack)?,
             trees: reader.list(|reader| tree(reader, &mut spelled))?,

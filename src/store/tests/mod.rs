@@ -1,6 +1,7 @@
 //! Tests of the store as a whole, over a directory.
 
 mod caching;
+mod compaction;
 mod damage;
 mod fetching;
 mod model;

@@ -1,6 +1,7 @@
 //! Random families of snapshots, held against plain byte arrays.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 use std::sync::Arc;
 
 use proptest::prelude::*;
@@ -9,7 +10,7 @@ use proptest::test_runner::RngSeed;
 
 use super::{count_references, read_all};
 use crate::store::testing::{Pages, TestStore, noise};
-use crate::store::{Draft, Image, PAGE_SIZE, PageIndex, Snapshot, Store};
+use crate::store::{Draft, Image, PAGE_SIZE, PageIndex, Snapshot, Store, UploadId};
 
 #[derive(Clone, Debug)]
 enum Edit {
@@ -41,6 +42,7 @@ struct Step {
 }
 
 type Images = BTreeMap<Image, Vec<u8>>;
+type Family = Vec<(Arc<Snapshot>, Images)>;
 
 fn step() -> impl Strategy<Value = Step> {
     let image = || prop_oneof![Just(Image::Memory), Just(Image::Disk)];
@@ -127,6 +129,84 @@ fn verify(node: &Store, written: &Snapshot, images: &Images, window: (Index, usi
     assert_eq!(BTreeMap::from_iter(listed), count_references(&snapshot));
 }
 
+fn grow(test: &TestStore, family: &mut Family, steps: &[Step]) {
+    for step in steps {
+        let node = if step.on_fresh_node {
+            test.fresh_node()
+        } else {
+            test.store.clone()
+        };
+        // Recent parents make long chains, and having several makes forks.
+        let recent = &family[family.len().saturating_sub(2)..];
+        let parent = (!recent.is_empty()).then(|| step.parent.get(recent));
+        let base = parent.map(|(base, _)| node.open_snapshot(base.root()).unwrap());
+        let mut images = parent.map(|(_, images)| images.clone()).unwrap_or_default();
+
+        let bytes = images.entry(step.image).or_default();
+        let pages = apply(step, bytes);
+        let changes = [pages.change(step.image, bytes.len() as u64)];
+        let written = node.write(Draft {
+            hot: &step.hot,
+            gather_hot: step.gather_hot,
+            ..test.draft(base.as_deref(), &changes)
+        });
+        family.push((written.unwrap().snapshot, images));
+    }
+}
+
+/// Replaces the roots that need any pack that `picks` names, and deletes those packs.
+fn compact(test: &TestStore, family: &mut Family, picks: &[Index]) {
+    let roots: Vec<_> = family.iter().map(|(root, _)| root.root()).collect();
+    let packs: BTreeSet<_> = family.iter().flat_map(|(root, _)| root.packs()).collect();
+    let packs = Vec::from_iter(packs);
+    let picks = picks.iter().filter(|_| !packs.is_empty());
+    let chosen = Vec::from_iter(BTreeSet::from_iter(picks.map(|pick| *pick.get(&packs))));
+    let places = distinct_places(family);
+    let survey = test.store.survey(test.key, &roots, &packs).unwrap();
+    let rewritten = survey.rewrite(UploadId::generate(), &chosen).unwrap();
+    assert_eq!(
+        survey.roots_needing(&chosen).0,
+        rewritten.replacements.len() as u64
+    );
+    for pack in &chosen {
+        fs::remove_file(test.bucket_dir().join(format!("packs/{pack}"))).unwrap();
+    }
+    test.store.forget_packs(&chosen);
+    for replacement in rewritten.replacements {
+        let (old, _) = &family[roots.iter().position(|id| *id == replacement.old).unwrap()];
+        let new = test.store.open_snapshot(replacement.new).unwrap();
+        assert_eq!(
+            (new.packs(), new.root_bytes()),
+            (replacement.packs, replacement.bytes)
+        );
+        assert_eq!(new.replaces(), [old.replaces(), vec![old.root()]].concat());
+        let (was, is) = (&old.version().contents, &new.version().contents);
+        assert_eq!(
+            (&was.meta, was.parent, &was.hot),
+            (&is.meta, is.parent, &is.hot)
+        );
+        old.rebind(&new);
+    }
+    assert_eq!(distinct_places(family), places, "what was shared still is");
+}
+
+/// How many different nodes and page entries the family has.
+fn distinct_places(family: &Family) -> usize {
+    let mut seen = BTreeSet::new();
+    for version in family.iter().map(|(snapshot, _)| snapshot.version()) {
+        let mut stack: Vec<_> = (version.contents.trees.values())
+            .filter_map(|tree| Some((tree.top?, tree.height())))
+            .collect();
+        while let Some((at, height)) = stack.pop() {
+            if seen.insert(at) && height > 0 {
+                let node = version.reader().node(at).unwrap();
+                stack.extend(node.0.iter().flatten().map(|child| (child.at, height - 1)));
+            }
+        }
+    }
+    seen.len()
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 32,
@@ -141,27 +221,36 @@ proptest! {
         window in (any::<Index>(), 0..3 * PAGE_SIZE),
     ) {
         let test = TestStore::new();
-        let mut family: Vec<(Arc<Snapshot>, Images)> = Vec::new();
-        for step in &steps {
-            let node = if step.on_fresh_node { test.fresh_node() } else { test.store.clone() };
-            // Recent parents make long chains, and having several makes forks.
-            let recent = &family[family.len().saturating_sub(2)..];
-            let parent = (!recent.is_empty()).then(|| step.parent.get(recent));
-            let base = parent.map(|(base, _)| node.open_snapshot(base.root()).unwrap());
-            let mut images = parent.map(|(_, images)| images.clone()).unwrap_or_default();
-
-            let bytes = images.entry(step.image).or_default();
-            let pages = apply(step, bytes);
-            let changes = [pages.change(step.image, bytes.len() as u64)];
-            let written = node.write(Draft {
-                hot: &step.hot,
-                gather_hot: step.gather_hot,
-                ..test.draft(base.as_deref(), &changes)
-            });
-            family.push((written.unwrap().snapshot, images));
-        }
+        let mut family = Family::new();
+        grow(&test, &mut family, &steps);
         let node = test.fresh_node();
         for (snapshot, images) in family.iter().rev() {
+            verify(&node, snapshot, images, window);
+        }
+    }
+
+    #[test]
+    fn a_family_reads_back_after_any_packs_are_compacted_away(
+        rounds in prop::collection::vec(
+            (
+                prop::collection::vec(step(), 2..6),
+                prop::collection::vec(any::<Index>(), 0..3),
+                prop::collection::vec(any::<Index>(), 1..5),
+            ),
+            1..4,
+        ),
+        window in (any::<Index>(), 0..3 * PAGE_SIZE),
+    ) {
+        let (test, mut family) = (TestStore::new(), Family::new());
+        for (steps, deleted, picks) in &rounds {
+            grow(&test, &mut family, steps);
+            for index in deleted.iter().take(family.len() - 1) {
+                family.remove(index.index(family.len()));
+            }
+            compact(&test, &mut family, picks);
+        }
+        let node = test.fresh_node();
+        for (snapshot, images) in &family {
             verify(&node, snapshot, images, window);
         }
     }

@@ -80,7 +80,7 @@ fn preambles(store: &Store, packs: &[PackId]) -> Result<Vec<PackInfo>, StoreErro
     Ok(found)
 }
 
-fn read_index(store: &Store, info: &PackInfo) -> Result<PackIndex, StoreError> {
+pub fn read_index(store: &Store, info: &PackInfo) -> Result<PackIndex, StoreError> {
     let frame = store.frames.load(info.index, info.header)?;
     (frame.item(0))
         .and_then(|bytes| PackIndex::decode(info.id(), bytes))

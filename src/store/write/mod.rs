@@ -13,6 +13,8 @@ mod parallel;
 use std::collections::{BTreeMap, HashSet};
 
 pub use draft::{Draft, ImageChange, Written};
+pub use indexes::read_index;
+pub use packer::Packer;
 
 use super::format::node::Entry;
 use super::format::object::{Header, Object};
@@ -22,7 +24,6 @@ use super::tree::{TreeReader, split};
 use super::{Image, PAGE_SIZE, PageIndex, Snapshot, Store, StoreError};
 use draft::{Change, Plan};
 use nodes::{References, TreeWriter};
-use packer::Packer;
 use pages::{GRAIN, Incoming, PageWriter};
 
 const BATCH_PAGES: usize = 2048;
@@ -78,6 +79,7 @@ pub fn write(store: &Store, draft: Draft<'_>) -> Result<Written, StoreError> {
     hot_run.retain(|frame| packs.contains_key(&frame.pack));
     let root = Root {
         meta: draft.meta,
+        replaces: Vec::new(),
         parent: version.as_ref().map(|base| base.id),
         packs,
         trees,

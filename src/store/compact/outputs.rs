@@ -1,0 +1,84 @@
+//! The packs that a rewrite fills.
+//!
+//! A node can be written only after its children, wherever they go. So each hot run that moves has
+//! a pack to itself, where it stays in one piece however the levels alternate between packs.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::keys::KeyId;
+use crate::store::format::frame::{FrameRef, Location};
+use crate::store::format::pack::{FrameKind, PackInfo, hash_page};
+use crate::store::write::Packer;
+use crate::store::{PackId, Store, StoreError};
+
+pub struct Outputs<'a> {
+    cold: Packer<'a>,
+    /// By the pack that each run is leaving, with its place there.
+    runs: BTreeMap<PackId, (Range<u64>, Packer<'a>)>,
+}
+
+pub struct Filled {
+    pub packs: BTreeMap<PackId, PackInfo>,
+    /// By the pack that each run has left.
+    pub runs: BTreeMap<PackId, Vec<FrameRef>>,
+}
+
+impl<'a> Outputs<'a> {
+    pub fn new(
+        store: &'a Store,
+        key: KeyId,
+        mut next: PackId,
+        moving: impl Iterator<Item = (PackId, Range<u64>)>,
+    ) -> Result<Self, StoreError> {
+        let mut runs = BTreeMap::new();
+        for (pack, place) in moving {
+            let mut packer = Packer::new(store, next, key)?;
+            packer.begin_run(0)?;
+            runs.insert(pack, (place, packer));
+            next = next.next();
+        }
+        let cold = Packer::new(store, next, key)?;
+        Ok(Self { cold, runs })
+    }
+
+    /// Stores each item in place of the one at its location, and returns the old and new locations.
+    pub fn add(
+        &mut self,
+        kind: FrameKind,
+        items: &[(Location, Vec<u8>)],
+    ) -> Result<Vec<(Location, Location)>, StoreError> {
+        let mut by_run: BTreeMap<_, (Vec<_>, Vec<_>)> = BTreeMap::new();
+        for (at, bytes) in items {
+            let run = self.runs.get(&at.frame.pack);
+            let run = run.filter(|(place, _)| place.contains(&at.frame.range().start));
+            let group = by_run.entry(run.map(|_| at.frame.pack)).or_default();
+            group.extend([(*at, bytes.as_slice())]);
+        }
+        let mut moved = Vec::with_capacity(items.len());
+        for (run, (old, contents)) in by_run {
+            let run = run.and_then(|pack| self.runs.get_mut(&pack));
+            let packer = run.map_or(&mut self.cold, |(_, packer)| packer);
+            let pages = contents.iter().filter(|_| kind == FrameKind::Pages);
+            let hashes: Vec<_> =
+                (pages.flat_map(|page| page.as_chunks().0).map(hash_page)).collect();
+            moved.extend(old.into_iter().zip(packer.add(kind, &contents, &hashes)?));
+            // Nothing is deduplicated against them here, and their indexes would pile up.
+            packer.take_closed();
+        }
+        Ok(moved)
+    }
+
+    /// Uploads what is left.
+    pub fn finish(mut self) -> Result<Filled, StoreError> {
+        let (mut packs, _) = self.cold.finish()?;
+        let mut runs = BTreeMap::new();
+        for (left, (_, mut packer)) in self.runs {
+            let (pack, run) = packer.finish()?;
+            packs.extend(pack);
+            runs.insert(left, run.unwrap_or_default());
+        }
+        let packs = packs.into_iter().map(|info| (info.id(), info)).collect();
+        Ok(Filled { packs, runs })
+    }
+}
