@@ -4,37 +4,118 @@
 //! fleet does that once in a run, and each test gets a copy of it.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::{self, Permissions};
+use std::net::Ipv4Addr;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
 use walkdir::WalkDir;
 
+use super::catalog::{Catalog, Database};
+use super::leftovers::Cgroups;
 use super::minio::{self, Minio};
+use super::network::{Cut, Network};
 use super::node::{Launch, Node};
 use super::proxy::Proxy;
 use super::scratch::{Scratch, run_dir};
-use super::{API_KEY, Hypervisor, provided};
+use super::{API_KEY, Hypervisor, noise_bytes, provided};
 
-static SEED: LazyLock<PathBuf> = LazyLock::new(|| {
-    let fleet = Fleet::empty();
+const DUMP: &str = "catalog.sql";
+
+static SQLITE_SEED: LazyLock<PathBuf> = LazyLock::new(|| seed(Catalog::Sqlite, "sqlite-seed"));
+static POSTGRES_SEED: LazyLock<PathBuf> =
+    LazyLock::new(|| seed(Catalog::Postgres, "postgres-seed"));
+
+/// Tests add addresses and mounts, which must not be the host's. Asked before any has added a route.
+static NETWORK_IS_PRIVATE: LazyLock<bool> = LazyLock::new(|| {
+    let routes = fs::read_to_string("/proc/net/route").unwrap();
+    routes.lines().count() <= 1
+});
+
+fn seed(catalog: Catalog, name: &str) -> PathBuf {
+    let fleet = Fleet::bare().with_catalog(catalog);
     assert!(fleet.start("seed").stop().success());
-    let seed = run_dir().join("seed");
+    if let Some(database) = &fleet.database {
+        database.dump(&fleet.shared_dir().join(DUMP));
+    }
+    let seed = run_dir().join(name);
     fs::rename(fleet.shared_dir(), &seed).unwrap();
     seed
-});
+}
 
 pub struct Fleet {
     s3: Option<(Proxy, Minio)>,
+    pub(super) database: Option<Database>,
+    cluster: Option<(Network, Cgroups)>,
     scratch: Arc<Scratch>,
 }
 
 impl Fleet {
     /// A fleet over a directory store that already has the template.
     pub fn new() -> Self {
-        let fleet = Self::empty();
-        for (name, source) in files_under(&SEED) {
-            let copy = fleet.shared_dir().join(&name);
+        Self::empty().seeded()
+    }
+
+    /// The same over MinIO, which nodes reach through [`Fleet::proxy`].
+    pub fn on_s3() -> Self {
+        Self::new().with_minio()
+    }
+
+    /// The same on PostgreSQL, and with each node in a network namespace of its own.
+    pub fn cluster() -> Self {
+        Self::networked().seeded().with_minio()
+    }
+
+    /// A fleet that no node has started yet.
+    pub fn empty() -> Self {
+        Self::bare().with_catalog(Catalog::under_test())
+    }
+
+    /// A cluster that no node has started yet.
+    pub fn empty_cluster() -> Self {
+        Self::networked().with_minio()
+    }
+
+    fn bare() -> Self {
+        assert!(
+            *NETWORK_IS_PRIVATE,
+            "this is not a private network: run these tests with `sudo scripts/test`"
+        );
+        let fleet = Self {
+            s3: None,
+            database: None,
+            cluster: None,
+            scratch: Arc::new(Scratch::new()),
+        };
+        fs::create_dir(fleet.shared_dir()).unwrap();
+        fleet
+    }
+
+    fn networked() -> Self {
+        let mut fleet = Self::bare();
+        fleet.cluster = Some((Network::new(), Cgroups::watch(fleet.dir())));
+        fleet.with_catalog(Catalog::Postgres)
+    }
+
+    fn with_catalog(mut self, catalog: Catalog) -> Self {
+        if catalog == Catalog::Postgres {
+            self.database = Some(Database::start(self.address_of(Network::database)));
+            // A node on PostgreSQL makes no key.
+            let file = self.master_key_file();
+            fs::write(&file, hex::encode(noise_bytes("master key", 32))).unwrap();
+            fs::set_permissions(file, Permissions::from_mode(0o600)).unwrap();
+        }
+        self
+    }
+
+    fn seeded(self) -> Self {
+        let seed = match self.database {
+            Some(_) => &POSTGRES_SEED,
+            None => &SQLITE_SEED,
+        };
+        for (name, source) in files_under(seed) {
+            let copy = self.shared_dir().join(&name);
             fs::create_dir_all(copy.parent().unwrap()).unwrap();
             if name.starts_with("store") {
                 // Objects never change, so tests can share them.
@@ -43,33 +124,45 @@ impl Fleet {
                 fs::copy(source, copy).unwrap();
             }
         }
-        fleet
+        if let Some(database) = &self.database {
+            database.load(&self.shared_dir().join(DUMP));
+        }
+        self
     }
 
-    /// The same over MinIO, which nodes reach through [`Fleet::proxy`].
-    pub fn on_s3() -> Self {
-        let mut fleet = Self::new();
-        let minio = Minio::start(fleet.dir());
-        minio.upload(files_under(&fleet.store_dir()));
-        fs::remove_dir_all(fleet.store_dir()).unwrap();
-        fleet.s3 = Some((Proxy::start(minio.address), minio));
-        fleet
+    /// Moves the store into a bucket.
+    fn with_minio(mut self) -> Self {
+        let minio = Minio::start(self.dir());
+        if self.store_dir().exists() {
+            minio.upload(files_under(&self.store_dir()));
+            fs::remove_dir_all(self.store_dir()).unwrap();
+        }
+        let proxy = Proxy::start(self.address_of(Network::bucket), minio.address);
+        self.s3 = Some((proxy, minio));
+        self
     }
 
-    /// A fleet that no node has started yet.
-    pub fn empty() -> Self {
-        // Tests add addresses and mounts, which must not be the host's.
-        let routes = fs::read_to_string("/proc/net/route").unwrap();
-        assert!(
-            routes.lines().count() <= 1,
-            "this is not a private network: run these tests with `sudo scripts/test`"
-        );
-        let fleet = Self {
-            s3: None,
-            scratch: Arc::new(Scratch::new()),
-        };
-        fs::create_dir(fleet.shared_dir()).unwrap();
-        fleet
+    fn address_of(&self, service: fn(&Network) -> Ipv4Addr) -> Ipv4Addr {
+        let cluster = self.cluster.as_ref();
+        cluster.map_or(Ipv4Addr::LOCALHOST, |(network, _)| service(network))
+    }
+
+    pub(super) fn cluster_parts(&self) -> &(Network, Cgroups) {
+        self.cluster.as_ref().expect("the fleet is not a cluster")
+    }
+
+    /// Silently drops a node's packets to and from that part of the cluster. The test still reaches it.
+    pub fn cut(&self, node: &Node, from: Cut) {
+        self.cluster_parts().0.cut(&node.name, from);
+    }
+
+    /// Undoes all of a node's cuts.
+    pub fn mend(&self, node: &Node) {
+        self.cluster_parts().0.mend(&node.name);
+    }
+
+    pub fn minio(&self) -> &Minio {
+        &self.s3.as_ref().expect("the fleet is not on S3").1
     }
 
     /// A folder for the test's own files.
@@ -111,19 +204,25 @@ impl Fleet {
 
     /// A node of this fleet, with options that the test may still change.
     pub fn node(&self, name: &str) -> Launch {
-        let catalog = self.shared_dir().join("catalog.db");
         let hypervisor = Hypervisor::under_test();
         let mut launch = Launch::new(self.scratch.clone(), name, self.data_dir(name))
             .env("THAWBOX_ADMIN_KEY", API_KEY)
             .flag("listen", "127.0.0.1:0")
             // Warm VMs would take the cores, and be counted among a test's own.
             .flag("pool-limit", "0")
-            .flag("catalog", format!("sqlite://{}", catalog.display()))
+            // So would these change what a test counts, at moments that it does not choose.
+            .env("THAWBOX_CHECKPOINT_INTERVAL", "0s")
+            .env("THAWBOX_IDLE_TIMEOUT", "0s")
+            .env("THAWBOX_GC_INTERVAL", "0s")
+            .flag("catalog", self.catalog_url())
             .flag("master-key-file", self.master_key_file())
             .flag("base-image-dir", provided("THAWBOX_TEST_BASE_IMAGE"))
             .flag("vmm", hypervisor.name());
         for (variable, program) in hypervisor.variables() {
             launch = launch.env(variable, program);
+        }
+        if let Some((network, _)) = &self.cluster {
+            launch = launch.on(network.host(name));
         }
         match &self.s3 {
             None => launch.flag("store", format!("file://{}", self.store_dir().display())),

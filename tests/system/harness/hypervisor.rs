@@ -26,10 +26,7 @@ impl Hypervisor {
     pub fn firecracker_or_skip() -> bool {
         let is = Self::under_test() == Self::Firecracker;
         if !is {
-            // Past the test runner, which would hide it.
-            let test = std::thread::current().name().unwrap_or_default().to_owned();
-            let note = format!("SKIPPED {test}: it needs Firecracker\n");
-            nix::unistd::write(std::io::stderr(), note.as_bytes()).unwrap();
+            super::skip("it needs Firecracker");
         }
         is
     }

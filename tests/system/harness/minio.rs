@@ -7,6 +7,7 @@ use std::process::{Child, Command, Stdio};
 
 use object_store::ObjectStoreExt;
 use object_store::aws::AmazonS3Builder;
+use parking_lot::Mutex;
 use reqwest::Method;
 
 use super::{Api, provided, wait_until};
@@ -20,19 +21,37 @@ pub const PASSWORD: &str = "the-password-of-the-system-tests";
 
 pub struct Minio {
     pub address: SocketAddr,
-    child: Child,
+    dir: PathBuf,
+    child: Mutex<Option<Child>>,
 }
 
 impl Minio {
     pub fn start(dir: &Path) -> Self {
         // MinIO takes a folder on its drive for a bucket.
-        let drive = dir.join("minio");
-        fs::create_dir_all(drive.join(BUCKET)).unwrap();
-        let address = super::free_address();
+        fs::create_dir_all(dir.join("minio").join(BUCKET)).unwrap();
+        let minio = Self {
+            address: super::free_address(),
+            dir: dir.into(),
+            child: Mutex::default(),
+        };
+        minio.start_again();
+        minio
+    }
+
+    /// As in a crash.
+    pub fn stop(&self) {
+        if let Some(mut child) = self.child.lock().take() {
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+
+    pub fn start_again(&self) {
+        let Self { address, dir, .. } = self;
         let log = File::create(dir.join("minio.log")).unwrap();
         let child = Command::new(provided("THAWBOX_MINIO"))
             .args(["server", "--quiet", "--address", &address.to_string()])
-            .arg(drive)
+            .arg(dir.join("minio"))
             .env_clear()
             .env("HOME", dir)
             .envs([
@@ -47,14 +66,14 @@ impl Minio {
             .stderr(log)
             .spawn()
             .unwrap();
-        let mut minio = Self { address, child };
+        let mut slot = self.child.lock();
+        let child = slot.insert(child);
         let api = Api::new(&format!("http://{address}"), "");
         wait_until("MinIO to be ready", || {
-            assert_eq!(minio.child.try_wait().unwrap(), None, "MinIO exited");
+            assert_eq!(child.try_wait().unwrap(), None, "MinIO exited");
             let health = api.anonymous(Method::GET, "/minio/health/cluster").send();
             health.is_ok_and(|reply| reply.status() == 200)
         });
-        minio
     }
 
     /// Stores each file under its name.
@@ -80,7 +99,6 @@ impl Minio {
 
 impl Drop for Minio {
     fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        self.stop();
     }
 }

@@ -9,8 +9,12 @@ mod disk;
 mod fleet;
 mod hypervisor;
 mod keeper;
+mod leftovers;
 mod minio;
+mod network;
 mod node;
+#[path = "../../../src/catalog/testing/postgres.rs"]
+pub mod postgres;
 mod proxy;
 mod sandbox;
 mod scratch;
@@ -23,14 +27,16 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 pub use api::{Api, Call, Json, Reply, failure, succeeded};
+pub use catalog::Catalog;
 pub use disk::SmallDisk;
 pub use fleet::Fleet;
 pub use hypervisor::Hypervisor;
 pub use keeper::Keeper;
-pub use node::Node;
+pub use network::Cut;
+pub use node::{Launch, Node};
 pub use proxy::Link;
 pub use sandbox::Sandbox;
-pub use scratch::{mounts_under, vms_under};
+pub use scratch::{is_stopped, mounts_under, vms_under};
 pub use stream::{Event, Session, output};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_thawbox");
@@ -82,6 +88,13 @@ pub fn free_address() -> SocketAddr {
             .local_addr()
             .ok()
     })
+}
+
+/// Says that this test is skipped, past the test runner, which would hide it.
+fn skip(why: &str) {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    let note = format!("SKIPPED {test}: {why}\n");
+    nix::unistd::write(std::io::stderr(), note.as_bytes()).unwrap();
 }
 
 /// A path that `scripts/test` hands over in a variable.

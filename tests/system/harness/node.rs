@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
@@ -11,8 +12,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 
+use super::leftovers::descriptors;
+use super::network::Host;
 use super::scratch::{Scratch, run_dir, sweep};
-use super::{API_KEY, Api, BINARY, Sandbox, succeeded, wait_for, wait_until};
+use super::{API_KEY, Api, BINARY, Sandbox, is_stopped, succeeded, wait_for, wait_until};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -31,6 +34,8 @@ pub struct Launch {
     flags: BTreeMap<&'static str, OsString>,
     env: BTreeMap<&'static str, OsString>,
     loopback_name: Option<String>,
+    host: Option<Arc<Host>>,
+    binary: PathBuf,
 }
 
 impl Launch {
@@ -46,6 +51,8 @@ impl Launch {
             env: [("PATH", PATH.into())].into(),
             data_dir,
             loopback_name: None,
+            host: None,
+            binary: BINARY.into(),
         }
     }
 
@@ -72,6 +79,20 @@ impl Launch {
         self
     }
 
+    /// Runs it in a network namespace, where it has the same URL at every start.
+    pub(super) fn on(mut self, host: Arc<Host>) -> Self {
+        let listen = format!("{}:7070", host.address);
+        self.host = Some(host);
+        self.flag("listen", listen)
+            .env("THAWBOX_ALLOW_EMULATION", "true")
+    }
+
+    /// Runs another build than the one under test.
+    pub fn binary(mut self, binary: impl Into<PathBuf>) -> Self {
+        self.binary = binary.into();
+        self
+    }
+
     /// Waits until the node can create a sandbox.
     pub fn start(self) -> Node {
         let mut node = self.listen();
@@ -81,6 +102,7 @@ impl Launch {
 
     /// Waits only until the node has an address.
     pub fn listen(self) -> Node {
+        let name = self.name.clone();
         let mut process = self.spawn();
         let url = wait_for("the node to listen", || {
             process.assert_alive();
@@ -89,7 +111,9 @@ impl Launch {
             Some(url.to_owned())
         });
         Node {
+            name,
             api: Api::new(&url, API_KEY),
+            first_descriptors: descriptors(process.pid()),
             process,
         }
     }
@@ -104,12 +128,20 @@ impl Launch {
     fn spawn(self) -> Process {
         let file = |kind| self.scratch.path().join(format!("{}.{kind}", self.name));
         let (stdout, log) = (file("out"), file("log"));
-        let mut command = Command::new(BINARY);
+        if let Ok(earlier) = fs::read(&log) {
+            let mut options = File::options();
+            let all = options.create(true).append(true).open(file("log.earlier"));
+            all.unwrap().write_all(&earlier).unwrap();
+        }
+        let mut command = match &self.host {
+            Some(host) => host.command(&self.binary),
+            None => Command::new(&self.binary),
+        };
         if let Some(host) = &self.loopback_name {
             fs::write(file("hosts"), format!("127.0.0.1 localhost {host}\n")).unwrap();
             command = Command::new("unshare");
             command.args(["--mount", "sh", "-c", WITH_HOSTS, "sh"]);
-            command.arg(file("hosts")).arg(run_dir()).arg(BINARY);
+            command.arg(file("hosts")).arg(run_dir()).arg(&self.binary);
         }
         command.arg("serve").env_clear().envs(&self.env);
         for (name, value) in &self.flags {
@@ -130,7 +162,9 @@ impl Launch {
 }
 
 pub struct Node {
+    pub name: String,
     pub api: Api,
+    pub(super) first_descriptors: Vec<String>,
     process: Process,
 }
 
@@ -142,20 +176,33 @@ impl Node {
         });
     }
 
-    /// A running sandbox of the template `base`.
+    /// A running sandbox of the template `base`, on this node.
     #[track_caller]
     pub fn create(&self) -> Sandbox {
         self.create_with(json!({"template": "base"}))
     }
 
+    /// On this node, unless the request has a `node`. A null one leaves the choice to the fleet.
     #[track_caller]
-    pub fn create_with(&self, request: Value) -> Sandbox {
+    pub fn create_with(&self, mut request: Value) -> Sandbox {
+        let fields = request.as_object_mut().unwrap();
+        fields.entry("node").or_insert(json!(self.name));
         let result = succeeded(self.api.operate("/v1/sandboxes", request));
         Sandbox::new(&self.api, result["sandbox_id"].as_str().unwrap())
     }
 
     pub fn pid(&self) -> Pid {
-        Pid::from_raw(self.process.child.id().try_into().unwrap())
+        self.process.pid()
+    }
+
+    /// Stops the node's process, but not its VMs.
+    pub fn freeze(&self) {
+        kill(self.pid(), Signal::SIGSTOP).unwrap();
+        wait_until("the node to stop", || is_stopped(self.pid()));
+    }
+
+    pub fn thaw(&self) {
+        kill(self.pid(), Signal::SIGCONT).unwrap();
     }
 
     /// What this start of the node has logged so far.
@@ -186,6 +233,10 @@ struct Process {
 }
 
 impl Process {
+    fn pid(&self) -> Pid {
+        Pid::from_raw(self.child.id().cast_signed())
+    }
+
     fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
     }

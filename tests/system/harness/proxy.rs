@@ -44,8 +44,8 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub fn start(bucket: SocketAddr) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    pub fn start(host: std::net::Ipv4Addr, bucket: SocketAddr) -> Self {
+        let listener = TcpListener::bind((host, 0)).unwrap();
         let proxy = Self {
             address: listener.local_addr().unwrap(),
             shared: Arc::default(),

@@ -82,7 +82,7 @@ impl Sandbox {
     #[track_caller]
     pub fn wake_on(&self, node: &Node) -> Self {
         let woken = self.via(node);
-        woken.act("wake");
+        woken.act_with("wake", json!({"node": node.name}));
         woken
     }
 

@@ -27,6 +27,17 @@ impl Scratch {
         self.0.path()
     }
 
+    fn keep_logs(&self, dir: &Path) {
+        let dir = dir.join(std::thread::current().name().unwrap_or_default());
+        let _ = fs::create_dir_all(&dir);
+        for entry in fs::read_dir(self.path()).into_iter().flatten().flatten() {
+            let name = entry.file_name();
+            if name.to_string_lossy().contains(".log") {
+                let _ = fs::copy(entry.path(), dir.join(name));
+            }
+        }
+    }
+
     fn show_logs(&self) {
         for entry in fs::read_dir(self.path()).into_iter().flatten().flatten() {
             let path = entry.path();
@@ -44,6 +55,9 @@ impl Drop for Scratch {
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.show_logs();
+            if let Some(dir) = std::env::var_os("THAWBOX_TEST_LOGS") {
+                self.keep_logs(dir.as_ref());
+            }
         }
         sweep(self.path());
     }
@@ -91,6 +105,12 @@ pub fn vms_under(dir: &Path) -> Vec<Pid> {
         .filter_map(|process| process.file_name().to_str()?.parse().ok())
         .map(Pid::from_raw)
         .collect()
+}
+
+/// Whether a signal has stopped the process.
+pub fn is_stopped(process: Pid) -> bool {
+    let status = fs::read_to_string(format!("/proc/{process}/status"));
+    status.is_ok_and(|status| status.contains("\nState:\tT"))
 }
 
 /// Mount points at or under `dir`, oldest first.

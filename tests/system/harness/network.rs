@@ -1,0 +1,194 @@
+//! A bridge that belongs to one test, with a network namespace on it for each node.
+//!
+//! No namespace has a route beyond the bridge. The test, the database and the
+//! bucket each have an address of their own there, so a node can lose any of
+//! them while the test still reaches it.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Write;
+use std::net::Ipv4Addr;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use nix::sched::{CloneFlags, unshare};
+use parking_lot::Mutex;
+
+// The last byte of each address.
+const TEST: u8 = 1;
+const DATABASE: u8 = 2;
+const BUCKET: u8 = 3;
+/// One block, so that one route covers them.
+const NODES: Range<u8> = 16..24;
+
+/// What a node can be cut off from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cut {
+    Everything,
+    Database,
+    Bucket,
+    Peers,
+}
+
+pub struct Network {
+    number: u8,
+    hosts: Mutex<BTreeMap<String, Arc<Host>>>,
+}
+
+/// Where a node runs. It keeps its address, and its cuts, when it starts again.
+pub struct Host {
+    pub address: Ipv4Addr,
+    namespace: File,
+}
+
+impl Network {
+    pub fn new() -> Self {
+        static MADE: AtomicU8 = AtomicU8::new(0);
+        let network = Self {
+            number: MADE.fetch_add(1, Ordering::Relaxed),
+            hosts: Mutex::default(),
+        };
+        let bridge = network.bridge();
+        let mut setup = format!("link add {bridge} address {} up type bridge\n", mac(TEST));
+        // The first address is the one that the test's own connections come from.
+        for place in [TEST, DATABASE, BUCKET] {
+            setup += &format!("address add {}/24 dev {bridge}\n", network.address(place));
+        }
+        ip(None, &(setup + &network.neighbours(&bridge)));
+        network
+    }
+
+    pub fn database(&self) -> Ipv4Addr {
+        self.address(DATABASE)
+    }
+
+    pub fn bucket(&self) -> Ipv4Addr {
+        self.address(BUCKET)
+    }
+
+    pub fn host(&self, node: &str) -> Arc<Host> {
+        let mut hosts = self.hosts.lock();
+        let taken = hosts.len();
+        let add = || self.add_host(NODES.clone().nth(taken).expect("too many nodes"));
+        hosts.entry(node.into()).or_insert_with(add).clone()
+    }
+
+    pub fn hosts(&self) -> Vec<Arc<Host>> {
+        self.hosts.lock().values().cloned().collect()
+    }
+
+    /// Drops the packets of both directions, and tells neither end.
+    pub fn cut(&self, node: &str, cut: Cut) {
+        let host = self.host(node);
+        let blocks = [
+            (Cut::Database, DATABASE, 32),
+            (Cut::Bucket, BUCKET, 32),
+            (Cut::Peers, NODES.start, 29),
+        ];
+        // A route into the void takes what goes out. The reverse path filter then refuses what comes in.
+        let routes = blocks
+            .into_iter()
+            .filter(|(part, ..)| cut == *part || cut == Cut::Everything)
+            .map(|(_, place, bits)| {
+                let (block, own) = (self.address(place), host.address);
+                format!("route replace {block}/{bits} dev void src {own}\n")
+            });
+        ip(Some(&host), &routes.collect::<String>());
+    }
+
+    pub fn mend(&self, node: &str) {
+        ip(Some(&self.host(node)), "route flush dev void\n");
+    }
+
+    fn add_host(&self, place: u8) -> Arc<Host> {
+        let namespace = std::thread::spawn(|| {
+            unshare(CloneFlags::CLONE_NEWNET).unwrap();
+            std::fs::write("/proc/sys/net/ipv4/conf/all/rp_filter", "1").unwrap();
+            std::fs::write("/proc/sys/net/ipv4/conf/default/rp_filter", "1").unwrap();
+            File::open("/proc/thread-self/ns/net").unwrap()
+        });
+        let host = Host {
+            address: self.address(place),
+            namespace: namespace.join().unwrap(),
+        };
+        let (bridge, mac, namespace) = (self.bridge(), mac(place), host.namespace());
+        let plug = format!(
+            "link add {bridge}p{place} master {bridge} up type veth peer name eth0 address {mac} netns {}\n",
+            namespace.display()
+        );
+        ip(None, &plug);
+        let setup = format!(
+            "link set lo up
+             link set eth0 up
+             link add void arp off up type bridge
+             address add {}/24 dev eth0\n",
+            host.address
+        );
+        ip(Some(&host), &(setup + &self.neighbours("eth0")));
+        Arc::new(host)
+    }
+
+    /// Fixed, because a failed ARP would tell a sender that its packets are lost.
+    fn neighbours(&self, device: &str) -> String {
+        let places = [TEST, DATABASE, BUCKET].into_iter().chain(NODES);
+        let entries = places.map(|place| {
+            let (address, mac) = (self.address(place), mac(place));
+            format!("neighbour add {address} lladdr {mac} dev {device} nud permanent\n")
+        });
+        entries.collect()
+    }
+
+    fn bridge(&self) -> String {
+        format!("fleet{}", self.number)
+    }
+
+    fn address(&self, place: u8) -> Ipv4Addr {
+        Ipv4Addr::new(10, 77, self.number, place)
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        let bridge = self.bridge();
+        let _ = Command::new("ip").args(["link", "del", &bridge]).status();
+    }
+}
+
+impl Host {
+    /// A path by which other processes can enter it.
+    pub fn namespace(&self) -> PathBuf {
+        let (test, file) = (std::process::id(), self.namespace.as_raw_fd());
+        format!("/proc/{test}/fd/{file}").into()
+    }
+
+    /// Runs a program on this host, as the very process that is spawned.
+    pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new("nsenter");
+        command.arg(format!("--net={}", self.namespace().display()));
+        command.arg(program);
+        command
+    }
+}
+
+fn mac(place: u8) -> String {
+    // The bridge answers for all the addresses that are not a node's.
+    let owner = if NODES.contains(&place) { place } else { TEST };
+    format!("02:77:00:00:00:{owner:02x}")
+}
+
+fn ip(host: Option<&Host>, lines: &str) {
+    let mut command = host.map_or_else(|| Command::new("ip"), |host| host.command("ip"));
+    command.args(["-4", "-batch", "-"]);
+    command.stdin(Stdio::piped()).stderr(Stdio::piped());
+    let mut ip = command.spawn().unwrap();
+    let mut input = ip.stdin.take().unwrap();
+    input.write_all(lines.as_bytes()).unwrap();
+    drop(input);
+    let ended = ip.wait_with_output().unwrap();
+    let said = String::from_utf8_lossy(&ended.stderr);
+    assert!(ended.status.success(), "{lines}{said}");
+}
