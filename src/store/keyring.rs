@@ -63,6 +63,12 @@ impl Keyring {
         Ok(Sealer::new(object, header, &key))
     }
 
+    /// Whether the bucket's copy of a key can be unwrapped.
+    pub fn check(&self, id: KeyId) -> Result<(), StoreError> {
+        self.provider.unwrap_key(id, &self.fetch(id)?)?;
+        Ok(())
+    }
+
     fn key(&self, id: KeyId, now: Instant) -> Result<DataKey, StoreError> {
         {
             let mut unwrapped = self.unwrapped.lock();

@@ -5,6 +5,7 @@
 
 mod bucket;
 mod cache;
+mod check;
 mod compact;
 mod dedup;
 mod error;
@@ -31,6 +32,7 @@ use std::sync::Arc;
 
 pub use bucket::{Bucket, BucketConfig, Listed, Named, Priority, check_bucket};
 pub use cache::CacheConfig;
+pub use check::{Checker, Damage};
 pub use compact::{PackUsage, Replacement, Rewritten, Survey};
 pub use error::StoreError;
 pub use format::root::{Image, RootMeta};

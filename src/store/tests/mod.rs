@@ -1,6 +1,7 @@
 //! Tests of the store as a whole, over a directory.
 
 mod caching;
+mod checking;
 mod compaction;
 mod damage;
 mod fetching;
