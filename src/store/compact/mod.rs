@@ -35,8 +35,8 @@ const BATCH: usize = 1024;
 const PARALLEL_ROOTS: usize = 16;
 
 impl Store {
-    /// Finds how much of `packs` is needed by `roots`, reading only nodes and indexes. Packs under
-    /// another key than `key` are passed over, and so are roots that are no longer in the bucket.
+    /// Finds how much `roots` need of `packs`, which go from the oldest, reading only nodes and
+    /// indexes. It passes over packs that are not under `key`, and roots that have left the bucket.
     pub fn survey(
         &self,
         key: KeyId,

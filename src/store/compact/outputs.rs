@@ -3,23 +3,28 @@
 //! A node can be written only after its children, wherever they go. So each hot run that moves has
 //! a pack to itself, where it stays in one piece however the levels alternate between packs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use crate::keys::KeyId;
 use crate::store::format::frame::{FrameRef, Location};
-use crate::store::format::pack::{FrameKind, PackInfo, hash_page};
-use crate::store::write::Packer;
+use crate::store::format::node::Entry;
+use crate::store::format::pack::{FrameKind, PackInfo};
+use crate::store::tree::TreeReader;
+use crate::store::write::{Incoming, Packer, PageWriter, copy};
 use crate::store::{PackId, Store, StoreError};
 
 pub struct Outputs<'a> {
     cold: Packer<'a>,
+    pages: PageWriter<'a>,
     /// By the pack that each run is leaving, with its place there.
     runs: BTreeMap<PackId, (Range<u64>, Packer<'a>)>,
 }
 
 pub struct Filled {
     pub packs: BTreeMap<PackId, PackInfo>,
+    /// The packs that already had some of the pages.
+    pub borrowed: HashMap<PackId, PackInfo>,
     /// By the pack that each run has left.
     pub runs: BTreeMap<PackId, Vec<FrameRef>>,
 }
@@ -27,6 +32,7 @@ pub struct Filled {
 impl<'a> Outputs<'a> {
     pub fn new(
         store: &'a Store,
+        reader: TreeReader<'a>,
         key: KeyId,
         mut next: PackId,
         moving: impl Iterator<Item = (PackId, Range<u64>)>,
@@ -39,7 +45,8 @@ impl<'a> Outputs<'a> {
             next = next.next();
         }
         let cold = Packer::new(store, next, key)?;
-        Ok(Self { cold, runs })
+        let pages = PageWriter::new(store, reader, [key; 2]);
+        Ok(Self { cold, pages, runs })
     }
 
     /// Stores each item in place of the one at its location, and returns the old and new locations.
@@ -58,13 +65,20 @@ impl<'a> Outputs<'a> {
         let mut moved = Vec::with_capacity(items.len());
         for (run, (old, contents)) in by_run {
             let run = run.and_then(|pack| self.runs.get_mut(&pack));
-            let packer = run.map_or(&mut self.cold, |(_, packer)| packer);
-            let pages = contents.iter().filter(|_| kind == FrameKind::Pages);
-            let hashes: Vec<_> =
-                (pages.flat_map(|page| page.as_chunks().0).map(hash_page)).collect();
-            moved.extend(old.into_iter().zip(packer.add(kind, &contents, &hashes)?));
-            // Nothing is deduplicated against them here, and their indexes would pile up.
-            packer.take_closed();
+            let run = run.map(|(_, packer)| packer);
+            let new = if kind == FrameKind::Pages {
+                let pages = contents.iter().flat_map(|page| page.as_chunks().0);
+                let pages: Vec<_> = pages.map(|page| Incoming::new(page, None)).collect();
+                let entries = match run {
+                    Some(packer) => copy(packer, &pages)?,
+                    None => self.pages.place(&mut self.cold, &pages)?,
+                };
+                let stored = |entry: Option<Entry>| entry.expect("a stored page is not zero").at;
+                entries.into_iter().map(stored).collect()
+            } else {
+                run.unwrap_or(&mut self.cold).add(kind, &contents, &[])?
+            };
+            moved.extend(old.into_iter().zip(new));
         }
         Ok(moved)
     }
@@ -79,6 +93,11 @@ impl<'a> Outputs<'a> {
             runs.insert(left, run.unwrap_or_default());
         }
         let packs = packs.into_iter().map(|info| (info.id(), info)).collect();
-        Ok(Filled { packs, runs })
+        let borrowed = self.pages.borrowed;
+        Ok(Filled {
+            packs,
+            borrowed,
+            runs,
+        })
     }
 }

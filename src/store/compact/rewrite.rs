@@ -15,6 +15,7 @@ use crate::store::format::pack::FrameKind;
 use crate::store::format::root::{NeededPack, Root};
 use crate::store::format::wire::Malformed;
 use crate::store::snapshot::Version;
+use crate::store::write::load_packs;
 use crate::store::{PAGE_SIZE, PackId, RootId, StoreError, UploadId};
 
 /// Scattered pages cost a frame each, and the frames of a batch must fit in memory together.
@@ -38,15 +39,20 @@ pub struct Replacement {
 
 impl Survey {
     /// Rewrites those of the surveyed packs that are `chosen`. All is durable when this returns.
-    pub fn rewrite(&self, upload: UploadId, chosen: &[PackId]) -> Result<Rewritten, StoreError> {
+    pub fn rewrite(self, upload: UploadId, chosen: &[PackId]) -> Result<Rewritten, StoreError> {
         let surveyed: BTreeSet<_> = self.usage().iter().map(|usage| usage.pack).collect();
         let chosen = &surveyed & &chosen.iter().copied().collect();
         let (first_root, first_pack) = upload.attempt();
         let runs = self.runs.iter().filter(|(pack, _)| chosen.contains(pack));
         let runs = runs.map(|(pack, place)| (*pack, place.clone()));
-        let mut outputs = Outputs::new(&self.store, self.key, first_pack, runs)?;
-        let mut moves = self.move_items(&chosen, &mut outputs)?;
+        // A checkpoint that overlapped an earlier rewrite still needs the old packs, and its pages
+        // have copies in the newest ones. Copying them again each time would multiply the data.
+        let newest_first = self.usage().iter().rev().map(|usage| usage.pack);
+        let kept = newest_first.filter(|pack| !chosen.contains(pack));
+        load_packs(&self.store, kept.map(|id| self.packs[&id].info).collect())?;
         let reader = reader(&self.store, &self.packs);
+        let mut outputs = Outputs::new(&self.store, reader, self.key, first_pack, runs)?;
+        let mut moves = self.move_items(&chosen, &mut outputs)?;
         for level in &self.nodes {
             moves.level(reader, level, &chosen, &mut outputs)?;
         }
@@ -140,7 +146,7 @@ fn replacement(old: &Version, moves: &Moves, filled: &Filled) -> Result<Root, Ma
         tree.top = tree.top.map(|top| moves.tree(top, &mut shift));
     }
     for (id, by) in shift {
-        let new = (filled.packs.get(&id)).map(|&info| NeededPack {
+        let new = (filled.packs.get(&id).or(filled.borrowed.get(&id))).map(|&info| NeededPack {
             info,
             references: 0,
         });

@@ -102,6 +102,23 @@ fn a_page_that_only_one_patch_needs_is_merged_with_it() {
 }
 
 #[test]
+fn a_root_that_missed_a_rewrite_shares_its_pages_again_after_the_next() {
+    let (test, bytes) = (TestStore::new(), noise(1, MIB));
+    let first = test.write(None, &[(Image::Disk, &bytes)]).snapshot;
+    let early = compact(&test, &[&first]);
+    let late = test.write(Some(&first), &[]).snapshot;
+    let roots = [early.replacements[0].new, late.root()];
+    let packs = [first.packs()[0], early.new_packs[0].0];
+    let survey = test.store.survey(test.key, &roots, &packs).unwrap();
+    let rewritten = survey.rewrite(UploadId::generate(), &packs[..1]).unwrap();
+    assert!(bytes_of(&rewritten.new_packs) < PAGE_SIZE);
+    let snapshot = test
+        .fresh_node()
+        .open_snapshot(rewritten.replacements[0].new);
+    assert!(read_all(&snapshot.unwrap(), Image::Disk).unwrap() == bytes);
+}
+
+#[test]
 fn a_replacement_still_wakes_with_one_request() {
     let test = TestStore::new();
     let hot = Vec::from_iter(scattered(2048, 100).map(|page| (Image::Memory, PageIndex(page))));

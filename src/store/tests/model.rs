@@ -163,11 +163,9 @@ fn compact(test: &TestStore, family: &mut Family, picks: &[Index]) {
     let chosen = Vec::from_iter(BTreeSet::from_iter(picks.map(|pick| *pick.get(&packs))));
     let places = distinct_places(family);
     let survey = test.store.survey(test.key, &roots, &packs).unwrap();
+    let (needing, _) = survey.roots_needing(&chosen);
     let rewritten = survey.rewrite(UploadId::generate(), &chosen).unwrap();
-    assert_eq!(
-        survey.roots_needing(&chosen).0,
-        rewritten.replacements.len() as u64
-    );
+    assert_eq!(needing, rewritten.replacements.len() as u64);
     for pack in &chosen {
         fs::remove_file(test.bucket_dir().join(format!("packs/{pack}"))).unwrap();
     }
@@ -187,7 +185,10 @@ fn compact(test: &TestStore, family: &mut Family, picks: &[Index]) {
         );
         old.rebind(&new);
     }
-    assert_eq!(distinct_places(family), places, "what was shared still is");
+    assert!(
+        distinct_places(family) <= places,
+        "what was shared still is"
+    );
 }
 
 /// How many different nodes and page entries the family has.

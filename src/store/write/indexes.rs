@@ -44,7 +44,11 @@ pub fn load(
         let hinted = preambles(store, &hints)?.into_iter();
         packs.extend(hinted.filter(|info| keys.contains(&info.header.key())));
     }
+    load_packs(store, packs)
+}
 
+/// Indexes as many of `packs` as fit, from the first on.
+pub fn load_packs(store: &Store, mut packs: Vec<PackInfo>) -> Result<(), StoreError> {
     // More than fits would evict what was just loaded, and again at every checkpoint.
     let mut room = dedup::MAX_PAGES * 3 / 4;
     packs.retain(|info| {

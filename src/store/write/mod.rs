@@ -13,8 +13,9 @@ mod parallel;
 use std::collections::{BTreeMap, HashSet};
 
 pub use draft::{Draft, ImageChange, Written};
-pub use indexes::read_index;
+pub use indexes::{load_packs, read_index};
 pub use packer::Packer;
+pub use pages::{Incoming, PageWriter, copy};
 
 use super::format::node::Entry;
 use super::format::object::{Header, Object};
@@ -24,7 +25,7 @@ use super::tree::{TreeReader, split};
 use super::{Image, PAGE_SIZE, PageIndex, Snapshot, Store, StoreError};
 use draft::{Change, Plan};
 use nodes::{References, TreeWriter};
-use pages::{GRAIN, Incoming, PageWriter};
+use pages::GRAIN;
 
 const BATCH_PAGES: usize = 2048;
 
@@ -217,6 +218,6 @@ impl<'a> Writer<'a> {
         }
         let incoming: Vec<_> = pages.iter().map(|page| Incoming::new(page, None)).collect();
         self.packer.begin_run(hot.len() * PAGE_SIZE)?;
-        pages::copy(&mut self.packer, &incoming)
+        copy(&mut self.packer, &incoming)
     }
 }
