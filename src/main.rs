@@ -5,6 +5,7 @@
 mod api;
 mod catalog;
 mod cli;
+mod clock;
 mod failure;
 mod fleet;
 mod guest;
@@ -17,6 +18,7 @@ mod store;
 mod telemetry;
 mod template;
 mod units;
+mod vault;
 mod vmm;
 mod volume;
 

@@ -27,6 +27,34 @@ pub fn parse_duration(text: &str) -> Result<Duration, MalformedDuration> {
 }
 
 #[derive(Debug, thiserror::Error)]
+#[error("expected 0s for never, or a duration of at least 1s, such as 30s, 1.5m, 2h or 1d")]
+pub struct MalformedPeriod;
+
+/// How often or how soon something happens. Zero stands for never.
+pub fn parse_period(text: &str) -> Result<Duration, MalformedPeriod> {
+    if matches!(text, "0" | "0s" | "0m" | "0h" | "0d") {
+        return Ok(Duration::ZERO);
+    }
+    let period = parse_duration(text).ok();
+    period
+        .filter(|period| period.as_secs() >= 1)
+        .ok_or(MalformedPeriod)
+}
+
+/// Writes a duration as [`parse_period`] reads it, in the largest unit that divides it.
+pub fn format_duration(duration: Duration) -> String {
+    let millis = duration.as_millis();
+    let units = [('d', 86_400_000), ('h', 3_600_000), ('m', 60_000)];
+    match units
+        .iter()
+        .find(|(_, unit)| millis > 0 && millis.is_multiple_of(*unit))
+    {
+        Some((suffix, unit)) => format!("{}{suffix}", millis / unit),
+        None => format!("{}s", millis as f64 / 1000.0),
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
 #[error("expected a size, such as 512MiB, 1.5GiB or 10GB")]
 pub struct MalformedSize;
 
@@ -84,6 +112,14 @@ mod tests {
         for (text, seconds) in [("30s", 30), ("1.5m", 90), ("2h", 7200), ("1d", 86400)] {
             assert_eq!(parse_duration(text).unwrap(), Duration::from_secs(seconds));
         }
+    }
+
+    #[test]
+    fn a_period_is_written_as_it_was_read() {
+        for text in ["0s", "1s", "1.5s", "90s", "15m", "25h", "7d"] {
+            assert_eq!(format_duration(parse_period(text).unwrap()), text);
+        }
+        assert!(parse_period("0.5s").is_err());
     }
 
     #[test]

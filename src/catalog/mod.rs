@@ -1,13 +1,23 @@
 //! Who owns what, in SQL.
 //!
-//! Every rule that two nodes could race over is one transaction here. Nothing
-//! outside this module sees a query or a row.
+//! Every rule that two nodes could race over is one transaction here. Nothing outside this module
+//! sees a query or a row. A reply can be lost, so a write that must not be left in doubt can be repeated.
 
+mod actions;
+mod chores;
+mod commits;
+mod db;
 mod endings;
 mod idempotency;
+mod leases;
+mod location;
+mod migrations;
 mod nodes;
 mod operations;
+mod owners;
+mod pins;
 mod pools;
+mod queue;
 mod rows;
 mod sandboxes;
 mod sessions;
@@ -15,52 +25,76 @@ mod snapshots;
 mod templates;
 mod tenants;
 #[cfg(test)]
+pub mod testing;
+#[cfg(test)]
 mod tests;
 mod uploads;
 
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sqlx::sqlite::{
-    SqliteConnectOptions, SqliteJournalMode, SqlitePool, SqlitePoolOptions, SqliteSynchronous,
-};
-use sqlx::{Sqlite, query, query_scalar};
-
+pub use actions::{Action, Outcome, Replica};
+pub use commits::{Departure, NewSnapshot, Sequel};
+#[cfg(test)]
+pub use db::Faults;
 pub use idempotency::Idempotency;
-pub use nodes::{Node, Registration};
-pub use operations::{Action, Operation, Outcome, Submission};
+pub use leases::{Beat, Joined, Registration, Term};
+pub use location::Location;
+pub use nodes::{Load, Node, NodeMode, NodeStatus};
+pub use operations::{Operation, Submission};
+pub use owners::Ownership;
+pub use pins::Pinned;
 pub use pools::{PoolKey, PoolSize};
+pub use queue::Run;
 pub use sandboxes::{
-    Metadata, Ownership, Sandbox, SandboxSpec, Setback, SetbackReason, Shape, State,
+    Failover, IdleAction, Metadata, Policy, Sandbox, SandboxSpec, Setback, SetbackReason, Shape,
+    State,
 };
 pub use sessions::Session;
-pub use snapshots::{SnapshotReason, SnapshotRecord};
+pub use snapshots::{SnapshotKind, SnapshotReason, SnapshotRecord};
 pub use templates::Release;
 pub use tenants::{Caller, Role};
 pub use uploads::Upload;
 
-use crate::ids::{SandboxId, SnapshotId};
+use crate::clock::Clock;
+use crate::ids::{OperationId, SandboxId, SnapshotId};
+use crate::store::PackId;
+use db::{Db, Mode, Transaction, query};
+use rows::Row;
 
-const BUSY_TIMEOUT: Duration = Duration::from_secs(20);
-const SQLITE_BUSY: &str = "5";
-
-/// Migration `n` takes the schema from version `n` to the next.
-const MIGRATIONS: [&str; 1] = [include_str!("schema.sql")];
+const CONNECTIONS: usize = 8;
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// How long a start waits for a catalog that another node has locked.
+const OPEN_WITHIN: Duration = Duration::from_secs(600);
 
 #[derive(Debug, thiserror::Error)]
 pub enum CatalogError {
+    /// The same call may work later. If it was a write, it may have taken effect.
     #[error("the catalog cannot be used: {0}")]
-    Sql(#[from] sqlx::Error),
+    Unavailable(sqlx::Error),
+    #[error("the catalog refused a query: {0}")]
+    Refused(sqlx::Error),
     #[error("the catalog's column {column} holds something unreadable: {problem}")]
     Damaged {
         column: &'static str,
         problem: String,
     },
-    #[error("the catalog has schema version {0}, which is newer than this node: upgrade the node")]
+    #[error("the catalog has schema version {0}, which is too new for this node: upgrade the node")]
     TooNew(usize),
+    #[error(
+        "the catalog was made by a build from before the first release, and cannot be migrated"
+    )]
+    Unreleased,
     #[error("{0} no longer belongs to this node")]
     StaleOwner(SandboxId),
+    #[error("{0} no longer falls to this node")]
+    StaleRun(OperationId),
+    #[error("this node was out of touch for too long, and the fleet has gone on without it")]
+    WrittenOff,
+    #[error("{} packs that a snapshot needs are being collected", .0.len())]
+    PacksGone(Vec<PackId>),
+    #[error("{0} has been deleted")]
+    Collected(String),
     #[error("this Idempotency-Key was used for a different request")]
     KeyReused,
     #[error("{sandbox} is suspended and would wake from {snapshot}: wake or delete it first")]
@@ -70,8 +104,29 @@ pub enum CatalogError {
     },
 }
 
+impl From<sqlx::Error> for CatalogError {
+    fn from(error: sqlx::Error) -> Self {
+        use sqlx::Error::{ColumnDecode, ColumnNotFound, Database, Encode, RowNotFound};
+        let lasting = match &error {
+            Database(cause) if cause.kind() != sqlx::error::ErrorKind::Other => true,
+            // SQLite's plain error, and PostgreSQL's classes of bad data, bad SQL and too much.
+            Database(cause) => cause.code().is_some_and(|code| {
+                code == "1" || code.len() == 5 && matches!(&code[..2], "22" | "42" | "54")
+            }),
+            other => matches!(
+                other,
+                RowNotFound | ColumnNotFound(_) | ColumnDecode { .. } | Encode(_)
+            ),
+        };
+        if lasting {
+            Self::Refused(error)
+        } else {
+            Self::Unavailable(error)
+        }
+    }
+}
+
 type Result<T> = std::result::Result<T, CatalogError>;
-type Transaction = sqlx::Transaction<'static, Sqlite>;
 
 /// Up to `limit` items of a list that runs from the newest, starting below the id `before`.
 pub struct Window {
@@ -79,90 +134,105 @@ pub struct Window {
     pub limit: u32,
 }
 
+impl Window {
+    /// Every id sorts below the first page's bound, so that one plan serves every page.
+    fn below(&self) -> &str {
+        self.before.as_deref().unwrap_or("zzz")
+    }
+}
+
 #[derive(Clone)]
 pub struct Catalog {
-    pool: SqlitePool,
-    /// Commits without waiting for the disk. It is for what a power cut would undo anyway: it ends every
-    /// node that shares the file, with their VMs. Any later commit through `pool` makes these durable too.
-    hasty: SqlitePool,
-    operation_ended: std::sync::Arc<tokio::sync::Notify>,
+    db: Db,
+    hasty: Db,
+    /// Has a connection of its own, so that no burst of requests delays a renewal.
+    leases: Db,
+    operation_ended: Arc<tokio::sync::Notify>,
 }
 
 impl Catalog {
     /// Opens the catalog, and creates or migrates it. Several nodes may do so at once.
-    pub async fn open(file: &Path) -> Result<Self> {
-        create_private(file).map_err(sqlx::Error::Io)?;
-        let options = SqliteConnectOptions::new()
-            .filename(file)
-            .journal_mode(SqliteJournalMode::Wal)
-            // A suspend is reported as durable once its commit returns.
-            .synchronous(SqliteSynchronous::Full)
-            .busy_timeout(BUSY_TIMEOUT);
-        let connect = |options| {
-            SqlitePoolOptions::new()
-                .max_connections(8)
-                .test_before_acquire(false)
-                .connect_lazy_with(options)
-        };
-        let catalog = Self {
-            hasty: connect(options.clone().synchronous(SqliteSynchronous::Normal)),
-            pool: connect(options),
-            operation_ended: Default::default(),
-        };
-        // SQLite does not wait, as it otherwise would, for a node that is switching the file to WAL.
-        let give_up_at = Instant::now() + BUSY_TIMEOUT;
+    pub async fn open(location: &Location) -> Result<Self> {
+        let db = Db::new(location, CONNECTIONS);
+        let give_up_at = Instant::now() + OPEN_WITHIN;
         loop {
-            match catalog.migrate().await {
-                Err(CatalogError::Sql(sqlx::Error::Database(error)))
-                    if error.code().as_deref() == Some(SQLITE_BUSY)
+            match migrations::migrate(&db, migrations::MIGRATIONS).await {
+                // SQLite's busy, which does not wait while a node switches the file to WAL, and PostgreSQL's locks.
+                Err(CatalogError::Unavailable(sqlx::Error::Database(error)))
+                    if matches!(error.code().as_deref(), Some("5" | "55P03" | "40P01"))
                         && Instant::now() < give_up_at =>
                 {
                     tokio::time::sleep(Duration::from_millis(10)).await;
                 }
-                migrated => return migrated.map(|()| catalog),
+                migrated => break migrated?,
+            }
+        }
+        Ok(Self {
+            hasty: db.hasty(),
+            leases: Db::new(location, 1).hasty(),
+            db,
+            operation_ended: Arc::default(),
+        })
+    }
+
+    /// Asks the database something, and changes nothing.
+    pub async fn reach(location: &Location) -> Result<()> {
+        query("SELECT 1")
+            .execute(&Db::new(location, 1))
+            .await
+            .map(drop)
+    }
+
+    pub fn clock(&self) -> &Clock {
+        &self.db.clock
+    }
+
+    pub async fn close(&self) {
+        for db in [&self.leases, &self.hasty, &self.db] {
+            db.close().await;
+        }
+    }
+
+    async fn begin(&self) -> Result<Transaction> {
+        self.db.begin(Mode::Shared).await
+    }
+
+    async fn begin_hasty(&self) -> Result<Transaction> {
+        self.hasty.begin(Mode::Shared).await
+    }
+
+    async fn begin_alone(&self) -> Result<Transaction> {
+        self.db.begin(Mode::Alone).await
+    }
+
+    /// In microseconds, as columns hold it.
+    fn now(&self) -> i64 {
+        self.clock().now().as_microsecond()
+    }
+
+    /// Repeats a call whose failure would leave the catalog at odds with what has already happened.
+    pub async fn insist<T, F: Future<Output = Result<T>>>(
+        &self,
+        call: impl Fn() -> F,
+    ) -> Result<T> {
+        loop {
+            match call().await {
+                Err(error @ CatalogError::Unavailable(_)) => {
+                    tracing::warn!(%error, "waiting for the catalog");
+                }
+                settled => return settled,
+            }
+            // A simulation passes the time itself.
+            if matches!(self.clock(), Clock::System) {
+                tokio::time::sleep(RETRY_AFTER).await;
             }
         }
     }
 
-    async fn migrate(&self) -> Result<()> {
-        let mut tx = self.begin().await?;
-        query("CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, value TEXT NOT NULL)")
-            .execute(&mut *tx)
-            .await?;
-        let version: Option<String> =
-            query_scalar("SELECT value FROM settings WHERE name = 'schema_version'")
-                .fetch_optional(&mut *tx)
-                .await?;
-        let version = version.map_or(Ok(0), |text| rows::parse("schema_version", &text))?;
-        for migration in MIGRATIONS
-            .get(version..)
-            .ok_or(CatalogError::TooNew(version))?
-        {
-            sqlx::raw_sql(*migration).execute(&mut *tx).await?;
-        }
-        query("INSERT INTO settings VALUES ('schema_version', $1) ON CONFLICT (name) DO UPDATE SET value = $1")
-            .bind(MIGRATIONS.len().to_string())
-            .execute(&mut *tx)
-            .await?;
-        Ok(tx.commit().await?)
-    }
-
-    /// Folds SQLite's log into the catalog's file, if no other node has it open.
-    pub async fn close(&self) {
-        self.hasty.close().await;
-        self.pool.close().await;
-    }
-
-    async fn begin(&self) -> Result<Transaction> {
-        begin_on(&self.pool).await
-    }
-
     pub async fn setting<T: rows::Text>(&self, name: &'static str) -> Result<Option<T>> {
-        let value: Option<String> = query_scalar("SELECT value FROM settings WHERE name = $1")
-            .bind(name)
-            .fetch_optional(&self.pool)
-            .await?;
-        value.map(|text| rows::parse(name, &text)).transpose()
+        let row = query("SELECT value FROM settings WHERE name = $1").bind(name);
+        let row = row.fetch_optional(&self.db).await?;
+        row.map(|row| row.text("value")).transpose()
     }
 
     /// Sets a value that is set once for the whole fleet, and returns whichever came first.
@@ -171,33 +241,11 @@ impl Catalog {
         name: &'static str,
         proposal: T,
     ) -> Result<T> {
-        query("INSERT INTO settings VALUES ($1, $2) ON CONFLICT DO NOTHING")
+        query("INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT DO NOTHING")
             .bind(name)
             .bind(proposal.to_string())
-            .execute(&self.pool)
+            .execute(&self.db)
             .await?;
         Ok(self.setting(name).await?.ok_or(sqlx::Error::RowNotFound)?)
-    }
-}
-
-/// Takes the write lock at once: SQLite fails a reader that turns writer, instead of waiting.
-async fn begin_on(pool: &SqlitePool) -> Result<Transaction> {
-    Ok(pool.begin_with("BEGIN IMMEDIATE").await?)
-}
-
-/// The catalog holds sandboxes' variables, so only its owner may read it.
-fn create_private(file: &Path) -> std::io::Result<()> {
-    if let Some(folder) = file.parent() {
-        std::fs::create_dir_all(folder)?;
-    }
-    // Never opens a file that exists: closing it would drop this process's SQLite locks.
-    match std::fs::File::options()
-        .write(true)
-        .create_new(true)
-        .mode(0o600)
-        .open(file)
-    {
-        Err(error) if error.kind() != std::io::ErrorKind::AlreadyExists => Err(error),
-        _ => Ok(()),
     }
 }

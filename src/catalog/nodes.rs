@@ -1,110 +1,122 @@
-//! Nodes, their leases, and what becomes of the sandboxes that a node has lost.
+//! The fleet's nodes, as placement and operators see them.
 
-use jiff::{SignedDuration, Timestamp};
-use sqlx::query;
-use sqlx::sqlite::SqliteRow;
+use std::time::Duration;
 
-use super::endings::{abandon, give_up};
-use super::rows::{Row, json, now};
-use super::sandboxes::{Ownership, Setback, SetbackReason};
-use super::{Catalog, Result};
-use crate::ids::SandboxId;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::db::{Record, query};
+use super::rows::{Row, words};
+use super::{Catalog, Result, Shape};
 use crate::vmm::Fingerprint;
 
+words!(NodeMode {
+    Active = "active",
+    /// Takes no more sandboxes.
+    Cordoned = "cordoned",
+    /// Also moves its sandboxes away.
+    Draining = "draining",
+});
+
+words!(NodeStatus {
+    Up = "up",
+    /// Has missed renewals of its lease, and keeps its sandboxes for now.
+    Late = "late",
+    Down = "down",
+});
+
+/// What a node had free when it last said.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Load {
+    /// Whether it is ready, staying, and not short of disk.
+    pub open: bool,
+    pub capacity_mib: u64,
+    pub reserved_mib: u64,
+    /// What its hypervisor needs for each VM, whatever its shape.
+    pub extra_mib: u32,
+    /// The releases and shapes of which it has a warm VM.
+    pub warm: Vec<(String, Shape)>,
+}
+
+#[derive(Clone, Debug)]
 pub struct Node {
     pub name: String,
     pub url: String,
+    pub version: String,
     pub fingerprints: Vec<Fingerprint>,
-    pub alive: bool,
+    pub status: NodeStatus,
+    pub mode: NodeMode,
+    pub load: Load,
+    pub sandboxes: u64,
+    pub last_seen_at: Timestamp,
 }
 
-/// What a node says of itself.
-pub struct Registration<'a> {
-    pub name: &'a str,
-    pub home: &'a str,
-    pub url: &'a str,
-    pub fingerprints: &'a [Fingerprint],
-}
+const SELECT: &str = "
+    SELECT name, url, version, fingerprints_json, present, lease_micros, renewed_at, mode, load_json";
+const COUNT: &str = "(SELECT COUNT(*) FROM sandboxes WHERE owner = nodes.name)";
 
-fn node(row: SqliteRow) -> Result<Node> {
+fn node(row: &Record, now: Timestamp) -> Result<Node> {
+    let last_seen_at = row.time("renewed_at")?;
+    let lease = Duration::from_micros(row.number("lease_micros")?);
+    // Three renewals, but a busy host alone can delay those of a short lease.
+    let late_after = (lease / 5).max(lease.min(Duration::from_secs(5)));
+    let status = match row.flag("present")? {
+        false => NodeStatus::Down,
+        true if last_seen_at + late_after < now => NodeStatus::Late,
+        true => NodeStatus::Up,
+    };
     Ok(Node {
         name: row.text("name")?,
         url: row.text("url")?,
+        version: row.text("version")?,
         fingerprints: row.json("fingerprints_json")?,
-        alive: row.time("lease_expires_at")? > Timestamp::now(),
+        status,
+        mode: row.text("mode")?,
+        load: row.json("load_json")?,
+        sandboxes: row.number("sandboxes")?,
+        last_seen_at,
     })
 }
 
 impl Catalog {
-    /// Takes or renews the lease on the node's name, unless a node with another `home` holds it.
-    pub async fn lease(&self, node: &Registration<'_>, period: SignedDuration) -> Result<bool> {
-        let taken = query(
-            "INSERT INTO nodes VALUES ($1, $2, $3, $4, $5)
-             ON CONFLICT (name) DO UPDATE SET home = $2, url = $3, fingerprints_json = $4, lease_expires_at = $5
-             WHERE nodes.home = $2 OR nodes.lease_expires_at <= $6",
-        )
-        .bind(node.name)
-        .bind(node.home)
-        .bind(node.url)
-        .bind(json(&node.fingerprints))
-        .bind((Timestamp::now() + period).as_microsecond())
-        .bind(now())
-        .execute(&self.pool)
-        .await?;
-        Ok(taken.rows_affected() == 1)
-    }
-
     pub async fn node(&self, name: &str) -> Result<Option<Node>> {
-        let row = query("SELECT * FROM nodes WHERE name = $1").bind(name);
-        row.fetch_optional(&self.pool).await?.map(node).transpose()
+        let row = query(format!(
+            "{SELECT}, {COUNT} AS sandboxes FROM nodes WHERE name = $1"
+        ));
+        let row = row.bind(name).fetch_optional(&self.db).await?;
+        row.map(|row| node(&row, self.clock().now())).transpose()
     }
 
     pub async fn nodes(&self) -> Result<Vec<Node>> {
-        let rows = query("SELECT * FROM nodes ORDER BY name")
-            .fetch_all(&self.pool)
-            .await?;
-        rows.into_iter().map(node).collect()
+        self.list_nodes(format!(
+            "{SELECT}, {COUNT} AS sandboxes FROM nodes ORDER BY name"
+        ))
+        .await
     }
 
-    pub async fn owned_by(&self, node: &str) -> Result<Vec<SandboxId>> {
-        let rows = query("SELECT id FROM sandboxes WHERE owner = $1")
-            .bind(node)
-            .fetch_all(&self.pool)
-            .await?;
-        rows.iter().map(|row| row.text("id")).collect()
+    /// Those that are not down. Their sandboxes are not counted, which would read every sandbox's row.
+    pub async fn present_nodes(&self) -> Result<Vec<Node>> {
+        self.list_nodes(format!(
+            "{SELECT}, CAST(0 AS BIGINT) AS sandboxes FROM nodes WHERE present = 1 ORDER BY name"
+        ))
+        .await
     }
 
-    /// Records that `node` no longer runs its sandboxes, or `only` that one, and returns them.
-    /// Each goes back to its newest snapshot, and the operations that `node` had begun fail.
-    pub async fn write_off(
-        &self,
-        node: &str,
-        only: Option<SandboxId>,
-        why: &str,
-    ) -> Result<Vec<SandboxId>> {
-        let mut tx = self.begin().await?;
-        abandon(&mut tx, node, only, why).await?;
-        let rows = query(
-            "SELECT id, generation FROM sandboxes WHERE owner = $1 AND ($2 IS NULL OR id = $2)",
-        )
-        .bind(node)
-        .bind(only.map(String::from))
-        .fetch_all(&mut *tx)
-        .await?;
-        let setback = Setback {
-            reason: SetbackReason::RuntimeLost,
-            message: why.into(),
-        };
-        let mut lost = Vec::new();
-        for row in rows {
-            let ownership = Ownership {
-                sandbox: row.text("id")?,
-                generation: row.number("generation")?,
-            };
-            give_up(&mut tx, ownership, &setback).await?;
-            lost.push(ownership.sandbox);
-        }
-        tx.commit().await?;
-        Ok(lost)
+    async fn list_nodes(&self, sql: String) -> Result<Vec<Node>> {
+        let now = self.clock().now();
+        let rows = query(sql).fetch_all(&self.db).await?;
+        rows.iter().map(|row| node(row, now)).collect()
+    }
+
+    /// The mode outlasts the node's restarts.
+    pub async fn set_node_mode(&self, name: &str, mode: NodeMode) -> Result<()> {
+        let write = query("UPDATE nodes SET mode = $2 WHERE name = $1");
+        write
+            .bind(name)
+            .bind(mode.to_string())
+            .execute(&self.db)
+            .await?;
+        Ok(())
     }
 }

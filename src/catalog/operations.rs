@@ -1,78 +1,24 @@
-//! Each sandbox's queue of lifecycle operations.
-//!
-//! Only the oldest open one may run. That falls to the sandbox's owner; with no
-//! owner, to the node that the operation names; and if that node is gone, to any.
+//! Lifecycle operations: adding one to a sandbox's queue, and looking at it.
 
-use jiff::{SignedDuration, Timestamp};
-use serde::{Deserialize, Serialize};
-use sqlx::query;
-use sqlx::sqlite::SqliteRow;
+use std::time::Duration;
 
-use super::endings::{abandon, finish};
+use jiff::Timestamp;
+
+use super::db::{Record, Transaction, query};
 use super::idempotency::{self, Idempotency};
-use super::rows::{Row, json, now};
-use super::sandboxes::{self, SandboxSpec, State};
-use super::{Catalog, Result, Transaction, begin_on};
+use super::rows::{Row, json};
+use super::sandboxes::{self, Sandbox, SandboxSpec};
+use super::{Action, Catalog, Outcome, Replica, Result, Run, queue, snapshots};
 use crate::failure::Failure;
-use crate::ids::{OperationId, SandboxId, SnapshotId, TenantId};
-
-const MERELY_LATE: SignedDuration = SignedDuration::from_secs(30);
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-pub enum Action {
-    Create {
-        cold_boot: bool,
-    },
-    Pause,
-    Suspend,
-    Wake {
-        node: Option<String>,
-        cold_boot: bool,
-    },
-    Checkpoint {
-        label: Option<String>,
-    },
-    Fork {
-        count: u32,
-        snapshot: Option<SnapshotId>,
-        node: Option<String>,
-    },
-    Delete,
-}
-
-impl Action {
-    pub fn kind(&self) -> &'static str {
-        match self {
-            Self::Create { .. } => "create_sandbox",
-            Self::Pause => "pause_sandbox",
-            Self::Suspend => "suspend_sandbox",
-            Self::Wake { .. } => "wake_sandbox",
-            Self::Checkpoint { .. } => "checkpoint_sandbox",
-            Self::Fork { .. } => "fork_sandbox",
-            Self::Delete => "delete_sandbox",
-        }
-    }
-}
-
-/// What an operation that succeeded left behind.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Outcome {
-    pub state: State,
-    pub snapshot: Option<SnapshotId>,
-    pub logical_bytes: u64,
-    pub added_bytes: u64,
-    pub forks: Vec<SandboxId>,
-}
+use crate::ids::{OperationId, RequestId, SandboxId, SnapshotId, TenantId};
 
 /// Who asks for an operation, and which node is to run it if the sandbox has no owner.
 pub struct Submission<'a> {
     pub tenant: TenantId,
     pub request_id: &'a str,
-    pub node: &'a str,
+    /// With none, the fleet finds one when the operation's turn comes.
+    pub node: Option<&'a str>,
     pub idempotency: Option<&'a Idempotency>,
-    /// The fork that a create belongs to. If that fails, the new sandbox is deleted.
-    pub part_of: Option<OperationId>,
 }
 
 #[derive(Clone, Debug)]
@@ -82,6 +28,10 @@ pub struct Operation {
     pub sandbox: SandboxId,
     pub request_id: String,
     pub action: Action,
+    /// How often it has started.
+    pub attempt: u32,
+    /// The last node that could not run it.
+    pub passed_by: Option<String>,
     pub progress: String,
     pub outcome: Option<std::result::Result<Outcome, Failure>>,
     pub created_at: Timestamp,
@@ -90,13 +40,20 @@ pub struct Operation {
     pub updated_at: Timestamp,
 }
 
-fn operation(row: &SqliteRow) -> Result<Operation> {
+pub(super) const SELECT: &str = "
+    SELECT o.id, o.tenant_id, o.sandbox_id, o.request_id, o.action_json, o.attempt, o.passed_by, o.progress,
+        o.outcome_json, o.created_at, o.started_at, o.completed_at, o.updated_at
+    FROM operations o";
+
+pub(super) fn operation(row: &Record) -> Result<Operation> {
     Ok(Operation {
         id: row.text("id")?,
         tenant: row.text("tenant_id")?,
         sandbox: row.text("sandbox_id")?,
         request_id: row.text("request_id")?,
         action: row.json("action_json")?,
+        attempt: row.number("attempt")?,
+        passed_by: row.maybe_text("passed_by")?,
         progress: row.text("progress")?,
         outcome: row.json("outcome_json")?,
         created_at: row.time("created_at")?,
@@ -106,20 +63,19 @@ fn operation(row: &SqliteRow) -> Result<Operation> {
     })
 }
 
-/// The operations that fall to node `$1` at time `$2`, of sandbox `$3` or of all.
-/// One that has started is listed only if its node is gone.
-const DUE: &str = "
-    SELECT o.* FROM operations o
-    JOIN sandboxes s ON s.id = o.sandbox_id
-    LEFT JOIN nodes n ON n.name = o.node AND n.lease_expires_at > $2
-    WHERE o.completed_at IS NULL AND ($3 IS NULL OR o.sandbox_id = $3)
-      AND o.turn = (SELECT MIN(turn) FROM operations WHERE sandbox_id = o.sandbox_id AND completed_at IS NULL)
-      AND (o.started_at IS NULL AND COALESCE(s.owner, o.node) = $1 OR s.owner IS NULL AND n.name IS NULL)";
+/// Where an operation joins its sandbox's queue.
+#[derive(Clone, Copy)]
+pub(super) enum Place {
+    Last,
+    First,
+    /// As the create of one of this fork's copies.
+    PartOf(OperationId),
+}
 
 impl Catalog {
     pub async fn operation(&self, id: OperationId) -> Result<Option<Operation>> {
-        let row = query("SELECT * FROM operations WHERE id = $1").bind(id.to_string());
-        row.fetch_optional(&self.pool)
+        let row = query(format!("{SELECT} WHERE id = $1")).bind(id.to_string());
+        row.fetch_optional(&self.db)
             .await?
             .as_ref()
             .map(operation)
@@ -130,25 +86,29 @@ impl Catalog {
     pub async fn await_operation(
         &self,
         id: OperationId,
-        patience: std::time::Duration,
+        patience: Duration,
     ) -> Result<Option<Operation>> {
         let began = tokio::time::Instant::now();
         loop {
             let ended_here = self.operation_ended.notified();
-            let found = self.operation(id).await?;
+            let found = self.operation(id).await;
             let waited = began.elapsed();
-            if waited >= patience || found.as_ref().is_none_or(|found| found.outcome.is_some()) {
-                return Ok(found);
+            match &found {
+                _ if waited >= patience => return found,
+                // The operation outlasts a catalog that is away, and so does the wait.
+                Ok(Some(Operation { outcome: None, .. }))
+                | Err(super::CatalogError::Unavailable(_)) => {}
+                _ => return found,
             }
-            let [soonest, latest] = [10, 250].map(std::time::Duration::from_millis);
+            let [soonest, latest] = [10, 250].map(Duration::from_millis);
             let _ = tokio::time::timeout((waited / 10).clamp(soonest, latest), ended_here).await;
         }
     }
 
-    pub async fn has_open_operations(&self, sandbox: SandboxId) -> Result<bool> {
-        let row = query("SELECT 1 FROM operations WHERE sandbox_id = $1 AND completed_at IS NULL")
-            .bind(sandbox.to_string());
-        Ok(row.fetch_optional(&self.pool).await?.is_some())
+    /// The oldest operation of the sandbox that has not ended.
+    pub async fn open_operation(&self, sandbox: SandboxId) -> Result<Option<OperationId>> {
+        let row = first_open(sandbox).fetch_optional(&self.db).await?;
+        row.map(|row| row.text("id")).transpose()
     }
 
     /// Adds a sandbox with the operation that starts it, from `head` or else from its template.
@@ -157,12 +117,12 @@ impl Catalog {
         id: SandboxId,
         spec: &SandboxSpec,
         head: Option<SnapshotId>,
-        cold_boot: bool,
+        create: &Action,
         by: &Submission<'_>,
     ) -> Result<OperationId> {
-        let mut tx = begin_on(&self.hasty).await?;
+        let mut tx = self.begin_hasty().await?;
         sandboxes::insert(&mut tx, id, by.tenant, spec, head).await?;
-        enqueue(tx, id, &Action::Create { cold_boot }, by).await
+        enqueue(tx, id, create, by).await
     }
 
     pub async fn submit(
@@ -171,90 +131,112 @@ impl Catalog {
         action: &Action,
         by: &Submission<'_>,
     ) -> Result<OperationId> {
-        enqueue(begin_on(&self.hasty).await?, sandbox, action, by).await
+        let mut tx = self.begin_hasty().await?;
+        sandboxes::lock(&mut tx, sandbox).await?;
+        if let Some(snapshot) = action.snapshot() {
+            snapshots::still_stored(&mut tx, snapshot).await?;
+        }
+        enqueue(tx, sandbox, action, by).await
     }
 
-    /// The sandboxes for which `node` has something to do.
-    pub async fn due_on(&self, node: &str) -> Result<Vec<SandboxId>> {
-        let rows = query(DUE)
-            .bind(node)
-            .bind(now())
-            .bind(None::<String>)
-            .fetch_all(&self.pool)
-            .await?;
-        rows.iter().map(|row| row.text("sandbox_id")).collect()
-    }
-
-    /// The open operations of sandboxes whose owner is down, with that owner. One that has
-    /// started is listed only after a while, since an owner that was merely late still ends it.
-    pub async fn stranded_operations(&self) -> Result<Vec<(Operation, String)>> {
-        let rows = query(
-            "SELECT o.*, owner FROM operations o JOIN sandboxes s ON s.id = sandbox_id JOIN nodes n ON n.name = owner
-             WHERE completed_at IS NULL AND lease_expires_at <= CASE WHEN started_at IS NULL THEN $1 ELSE $2 END",
-        );
-        let rows = rows
-            .bind(now())
-            .bind((Timestamp::now() - MERELY_LATE).as_microsecond())
-            .fetch_all(&self.pool)
-            .await?;
-        rows.iter()
-            .map(|row| Ok((operation(row)?, row.text("owner")?)))
-            .collect()
-    }
-
-    /// Starts the sandbox's next operation, if that falls to `node`.
-    pub async fn start_next(&self, sandbox: SandboxId, node: &str) -> Result<Option<Operation>> {
-        let mut tx = begin_on(&self.hasty).await?;
-        let next = loop {
-            let due = query(DUE).bind(node).bind(now()).bind(sandbox.to_string());
-            let Some(row) = due.fetch_optional(&mut *tx).await? else {
-                break None;
-            };
-            let next = operation(&row)?;
-            if next.started_at.is_none() {
-                query("UPDATE operations SET node = $2, started_at = $3, updated_at = $3 WHERE id = $1")
-                    .bind(next.id.to_string())
-                    .bind(node)
-                    .bind(now())
-                    .execute(&mut *tx)
-                    .await?;
-                break Some(next);
-            }
-            let gone: String = row.text("node")?;
-            abandon(
-                &mut tx,
-                &gone,
-                Some(sandbox),
-                &format!("node {gone} stopped answering"),
-            )
-            .await?;
-        };
+    /// Submits what the fleet itself wants done, if the sandbox has nothing else to do and still `needs` it.
+    pub async fn submit_unasked(
+        &self,
+        sandbox: SandboxId,
+        action: &Action,
+        node: Option<&str>,
+        needs: impl Fn(&Sandbox) -> bool,
+    ) -> Result<Option<OperationId>> {
+        let mut tx = self.begin_hasty().await?;
+        let record = sandboxes::lock(&mut tx, sandbox).await?;
+        if !needs(&record) || first_open(sandbox).finds_any(&mut tx).await? {
+            return Ok(None);
+        }
+        let id = insert_unasked(&mut tx, &record, action, node, Place::Last).await?;
         tx.commit().await?;
-        Ok(next)
+        Ok(Some(id))
+    }
+
+    /// Adds all the copies of a fork, with the creates that start them from `snapshot`.
+    pub async fn submit_copies(
+        &self,
+        fork: &Operation,
+        snapshot: SnapshotId,
+        copies: &[Replica],
+        wanted: Option<&str>,
+    ) -> Result<()> {
+        let mut tx = self.begin_hasty().await?;
+        let parent = sandboxes::lock(&mut tx, fork.sandbox).await?;
+        queue::confirm(&mut tx, Run::of(fork)).await?;
+        if parts_of(fork.id).finds_any(&mut tx).await? {
+            return Ok(());
+        }
+        let create = Action::Create {
+            node: wanted.map(String::from),
+            cold_boot: false,
+        };
+        for Replica { id, node } in copies {
+            let spec = SandboxSpec {
+                name: id.to_string(),
+                ..parent.spec.clone()
+            };
+            sandboxes::insert(&mut tx, *id, fork.tenant, &spec, Some(snapshot)).await?;
+            let by = Submission {
+                tenant: fork.tenant,
+                request_id: &fork.request_id,
+                node: Some(node),
+                idempotency: None,
+            };
+            let place = Place::PartOf(fork.id);
+            insert(&mut tx, OperationId::generate(), *id, &create, &by, place).await?;
+        }
+        let made_from = query("UPDATE operations SET snapshot_id = $2 WHERE id = $1");
+        let made_from = made_from
+            .bind(fork.id.to_string())
+            .bind(snapshot.to_string());
+        made_from.execute(&mut tx).await?;
+        tx.commit().await
+    }
+
+    /// The snapshot of a fork that has submitted its copies, and their creates.
+    pub async fn copies_of(
+        &self,
+        fork: OperationId,
+    ) -> Result<Option<(SnapshotId, Vec<OperationId>)>> {
+        let rows = parts_of(fork).fetch_all(&self.db).await?;
+        let creates = rows
+            .iter()
+            .map(|row| row.text("id"))
+            .collect::<Result<_>>()?;
+        let first = rows.first();
+        first
+            .map(|row| Ok((row.text("snapshot_id")?, creates)))
+            .transpose()
     }
 
     pub async fn report_progress(&self, id: OperationId, progress: &str) -> Result<()> {
         query("UPDATE operations SET progress = $2, updated_at = $3 WHERE id = $1 AND completed_at IS NULL")
             .bind(id.to_string())
             .bind(progress)
-            .bind(now())
-            .execute(&self.pool)
+            .bind(self.now())
+            .execute(&self.hasty)
             .await?;
         Ok(())
     }
+}
 
-    /// An operation ends once: one that was written off meanwhile stays failed.
-    pub async fn finish_operation(
-        &self,
-        id: OperationId,
-        outcome: &std::result::Result<Outcome, Failure>,
-    ) -> Result<()> {
-        let mut tx = begin_on(&self.hasty).await?;
-        finish(&mut tx, id, outcome).await?;
-        tx.commit().await?;
-        self.operation_ended.notify_waiters();
-        Ok(())
-    }
+fn first_open(sandbox: SandboxId) -> super::db::Query {
+    query("SELECT id FROM operations WHERE sandbox_id = $1 AND completed_at IS NULL ORDER BY turn LIMIT 1")
+        .bind(sandbox.to_string())
+}
+
+/// The creates of a fork's copies.
+pub(super) fn parts_of(fork: OperationId) -> super::db::Query {
+    query(
+        "SELECT c.id, c.sandbox_id, f.snapshot_id FROM operations c JOIN operations f ON f.id = c.part_of
+         WHERE c.part_of = $1 ORDER BY c.id",
+    )
+    .bind(fork.to_string())
 }
 
 /// Commits `tx` with the new operation, or drops it and returns an earlier one with the same key.
@@ -268,31 +250,57 @@ async fn enqueue(
     if let Some(earlier) = idempotency::bind(&mut tx, by.tenant, by.idempotency, id).await? {
         return Ok(earlier);
     }
-    insert(&mut tx, id, sandbox, action, by).await?;
+    insert(&mut tx, id, sandbox, action, by, Place::Last).await?;
     tx.commit().await?;
     Ok(id)
 }
 
-pub(super) async fn insert(
+pub(super) async fn insert_unasked(
+    tx: &mut Transaction,
+    sandbox: &Sandbox,
+    action: &Action,
+    node: Option<&str>,
+    place: Place,
+) -> Result<OperationId> {
+    let (id, request_id) = (OperationId::generate(), RequestId::generate().to_string());
+    let by = Submission {
+        tenant: sandbox.tenant,
+        request_id: &request_id,
+        node,
+        idempotency: None,
+    };
+    insert(tx, id, sandbox.id, action, &by, place).await?;
+    Ok(id)
+}
+
+/// The sandbox must be locked.
+async fn insert(
     tx: &mut Transaction,
     id: OperationId,
     sandbox: SandboxId,
     action: &Action,
     by: &Submission<'_>,
+    place: Place,
 ) -> Result<()> {
-    query(
-        "INSERT INTO operations (id, tenant_id, sandbox_id, turn, request_id, action_json, node, part_of, progress, created_at, updated_at)
-         SELECT $1, $2, $3, COALESCE(MAX(turn), 0) + 1, $4, $5, $6, $7, '', $8, $8 FROM operations WHERE sandbox_id = $3",
-    )
+    let (turn, part_of) = match place {
+        Place::Last => ("MAX(turn) + 1", None),
+        Place::First => ("MIN(turn) - 1", None),
+        Place::PartOf(fork) => ("MAX(turn) + 1", Some(fork.to_string())),
+    };
+    query(format!(
+        "INSERT INTO operations (id, tenant_id, sandbox_id, turn, request_id, action_json, snapshot_id, node, part_of, created_at, updated_at)
+         SELECT $1, $2, $3, COALESCE({turn}, 1), $4, $5, $6, $7, $8, $9, $9 FROM operations WHERE sandbox_id = $3",
+    ))
     .bind(id.to_string())
     .bind(by.tenant.to_string())
     .bind(sandbox.to_string())
     .bind(by.request_id)
     .bind(json(action))
+    .bind(action.snapshot().map(String::from))
     .bind(by.node)
-    .bind(by.part_of.map(String::from))
-    .bind(now())
-    .execute(&mut **tx)
+    .bind(part_of)
+    .bind(tx.now())
+    .execute(tx)
     .await?;
     Ok(())
 }

@@ -1,7 +1,6 @@
 //! The sizes that operators have set for warm pools. Each applies to every node.
 
-use sqlx::query;
-
+use super::db::query;
 use super::rows::{Row, json};
 use super::{Catalog, Result, Shape};
 
@@ -20,7 +19,9 @@ pub struct PoolSize {
 
 impl Catalog {
     pub async fn pool_sizes(&self) -> Result<Vec<(PoolKey, PoolSize)>> {
-        let rows = query("SELECT * FROM pools").fetch_all(&self.pool).await?;
+        let rows = query("SELECT template, shape_json, min_size, max_size FROM pools")
+            .fetch_all(&self.db)
+            .await?;
         rows.iter()
             .map(|row| {
                 let key = PoolKey {
@@ -39,12 +40,12 @@ impl Catalog {
     }
 
     pub async fn set_pool_size(&self, key: &PoolKey, size: PoolSize) -> Result<()> {
-        query("INSERT INTO pools VALUES ($1, $2, $3, $4) ON CONFLICT (template, shape_json) DO UPDATE SET min_size = $3, max_size = $4")
+        query("INSERT INTO pools (template, shape_json, min_size, max_size) VALUES ($1, $2, $3, $4) ON CONFLICT (template, shape_json) DO UPDATE SET min_size = $3, max_size = $4")
             .bind(&key.template)
             .bind(json(&key.shape))
             .bind(i64::from(size.min))
             .bind(i64::from(size.max))
-            .execute(&self.pool)
+            .execute(&self.db)
             .await?;
         Ok(())
     }

@@ -6,9 +6,8 @@ use std::str::FromStr;
 use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sqlx::Row as _;
-use sqlx::sqlite::SqliteRow;
 
+use super::db::Record;
 use super::{CatalogError, Result};
 
 pub trait Text: FromStr<Err: Display> {}
@@ -43,8 +42,8 @@ macro_rules! words {
 }
 pub(super) use words;
 
-pub fn now() -> i64 {
-    Timestamp::now().as_microsecond()
+pub fn micros(span: std::time::Duration) -> i64 {
+    span.as_micros().try_into().unwrap_or(i64::MAX)
 }
 
 pub fn json(value: &impl Serialize) -> String {
@@ -76,6 +75,10 @@ pub trait Row {
         required(column, self.maybe_time(column)?)
     }
 
+    fn flag(&self, column: &'static str) -> Result<bool> {
+        Ok(self.number::<i64>(column)? != 0)
+    }
+
     /// SQL's null reads as JSON's.
     fn json<T: DeserializeOwned>(&self, column: &'static str) -> Result<T> {
         let text: Option<String> = self.maybe_text(column)?;
@@ -87,21 +90,20 @@ fn required<T>(column: &'static str, value: Option<T>) -> Result<T> {
     value.ok_or("null").map_err(damaged(column))
 }
 
-impl Row for SqliteRow {
+impl Row for Record {
     fn maybe_text<T: Text>(&self, column: &'static str) -> Result<Option<T>> {
-        let text: Option<&str> = self.try_get(column)?;
+        let text = self.raw_text(column)?;
         text.map(|text| parse(column, text)).transpose()
     }
 
     fn maybe_time(&self, column: &'static str) -> Result<Option<Timestamp>> {
-        let micros: Option<i64> = self.try_get(column)?;
-        micros
+        self.raw_number(column)?
             .map(Timestamp::from_microsecond)
             .transpose()
             .map_err(damaged(column))
     }
 
     fn number<T: TryFrom<i64, Error: Display>>(&self, column: &'static str) -> Result<T> {
-        T::try_from(self.try_get::<i64, _>(column)?).map_err(damaged(column))
+        T::try_from(required(column, self.raw_number(column)?)?).map_err(damaged(column))
     }
 }

@@ -1,17 +1,14 @@
-//! Sandboxes and their owners.
-//!
-//! A sandbox has at most one owner. Whatever an owner writes names its
-//! generation, and is refused if that has moved on.
+//! Sandboxes' records.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use sqlx::query;
-use sqlx::sqlite::{SqliteQueryResult, SqliteRow};
 
-use super::rows::{Row, json, now, words};
-use super::{Catalog, CatalogError, Result, Transaction, Window};
+use super::db::{Record, Transaction, query};
+use super::rows::{Row, json, words};
+use super::{Catalog, CatalogError, Ownership, Result, Window, snapshots};
 use crate::ids::{SandboxId, SnapshotId, TenantId};
 
 words!(#[schema(as = SandboxState)] State {
@@ -27,8 +24,17 @@ words!(#[schema(as = SandboxState)] State {
 
 words!(SetbackReason {
     DiskPressure = "disk_pressure",
+    Idle = "idle",
+    Migrating = "migrating",
+    NodeLost = "node_lost",
+    NodeStopped = "node_stopped",
     RuntimeLost = "runtime_lost",
     StartFailed = "start_failed",
+});
+
+words!(IdleAction {
+    Suspend = "suspend",
+    Delete = "delete",
 });
 
 /// Why a sandbox is in a state that nobody asked for.
@@ -36,6 +42,41 @@ words!(SetbackReason {
 pub struct Setback {
     pub reason: SetbackReason,
     pub message: String,
+    /// Whether its tenant had paused it, so that it must not run unasked.
+    pub paused: bool,
+}
+
+impl Setback {
+    pub fn new(reason: SetbackReason, message: impl ToString) -> Self {
+        Self {
+            reason,
+            message: message.to_string(),
+            paused: false,
+        }
+    }
+
+    /// Whether the fleet wakes the sandbox as soon as it can.
+    pub(super) fn is_passing(&self) -> bool {
+        match self.reason {
+            SetbackReason::Migrating => true,
+            SetbackReason::NodeLost => !self.paused,
+            _ => false,
+        }
+    }
+}
+
+/// The last time that a sandbox lost its node.
+#[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Failover {
+    pub at: Timestamp,
+    /// The node that was lost.
+    pub node: String,
+    /// The snapshot from which the sandbox went on.
+    pub snapshot_id: SnapshotId,
+    /// The moment that the snapshot captured.
+    pub restored_to: Timestamp,
+    /// The longest that the guest can have run after that moment.
+    pub lost_seconds: f64,
 }
 
 #[derive(
@@ -50,8 +91,16 @@ pub struct Shape {
 
 pub type Metadata = BTreeMap<String, serde_json::Value>;
 
+/// What a sandbox's node does with it unasked. A duration of zero means never.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Policy {
+    pub checkpoint_interval: Duration,
+    pub idle_timeout: Duration,
+    pub idle_action: IdleAction,
+}
+
 /// What never changes about a sandbox.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SandboxSpec {
     pub name: String,
     pub template: String,
@@ -59,6 +108,7 @@ pub struct SandboxSpec {
     pub shape: Shape,
     pub env: BTreeMap<String, String>,
     pub metadata: Metadata,
+    pub policy: Policy,
 }
 
 #[derive(Clone, Debug)]
@@ -68,29 +118,24 @@ pub struct Sandbox {
     pub spec: SandboxSpec,
     pub state: State,
     pub setback: Option<Setback>,
+    pub last_failover: Option<Failover>,
     pub owner: Option<String>,
     pub generation: u64,
+    /// Rises when the guest goes back in time or loses its processes.
+    pub epoch: u64,
     /// The snapshot that it would wake from.
     pub head: Option<SnapshotId>,
+    /// The moment that the head captured.
+    pub last_durable_at: Option<Timestamp>,
     pub emulated: bool,
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
 }
 
-/// An owner's right to write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ownership {
-    pub sandbox: SandboxId,
-    pub generation: u64,
-}
-
-impl Ownership {
-    pub(super) fn confirm(self, write: SqliteQueryResult) -> Result<()> {
-        (write.rows_affected() == 1)
-            .then_some(())
-            .ok_or(CatalogError::StaleOwner(self.sandbox))
-    }
-}
+const SELECT: &str = "
+    SELECT id, tenant_id, name, template, template_digest, shape_json, env_json, metadata_json, policy_json, state,
+        setback_json, failover_json, owner, generation, epoch, head, durable_at, emulated, created_at, updated_at
+    FROM sandboxes";
 
 impl Sandbox {
     pub fn ownership(&self) -> Ownership {
@@ -100,7 +145,28 @@ impl Sandbox {
         }
     }
 
-    fn from_row(row: SqliteRow) -> Result<Self> {
+    pub fn reason(&self) -> Option<SetbackReason> {
+        self.setback.as_ref().map(|setback| setback.reason)
+    }
+
+    /// Whether it is on its way to a node, with nothing asked of its tenant.
+    pub fn is_moving(&self) -> bool {
+        self.state == State::Restoring
+            || self.state == State::Suspended
+                && self.setback.as_ref().is_some_and(Setback::is_passing)
+    }
+
+    /// Whether it is, or is about to be, suspended by the fleet and not by its tenant.
+    pub fn wakes_on_use(&self) -> bool {
+        use SetbackReason::{Idle, Migrating, NodeLost, NodeStopped};
+        matches!(self.state, State::Suspending | State::Suspended)
+            && self.setback.as_ref().is_some_and(|setback| {
+                !setback.paused
+                    && matches!(setback.reason, Idle | Migrating | NodeLost | NodeStopped)
+            })
+    }
+
+    fn from_row(row: &Record) -> Result<Self> {
         Ok(Self {
             id: row.text("id")?,
             tenant: row.text("tenant_id")?,
@@ -111,13 +177,17 @@ impl Sandbox {
                 shape: row.json("shape_json")?,
                 env: row.json("env_json")?,
                 metadata: row.json("metadata_json")?,
+                policy: row.json("policy_json")?,
             },
             state: row.text("state")?,
             setback: row.json("setback_json")?,
+            last_failover: row.json("failover_json")?,
             owner: row.maybe_text("owner")?,
             generation: row.number("generation")?,
+            epoch: row.number("epoch")?,
             head: row.maybe_text("head")?,
-            emulated: row.number::<u8>("emulated")? != 0,
+            last_durable_at: row.maybe_time("durable_at")?,
+            emulated: row.flag("emulated")?,
             created_at: row.time("created_at")?,
             updated_at: row.time("updated_at")?,
         })
@@ -127,94 +197,31 @@ impl Sandbox {
 impl Catalog {
     /// Finds a deleted sandbox too.
     pub async fn sandbox(&self, id: SandboxId) -> Result<Option<Sandbox>> {
-        let row = query("SELECT * FROM sandboxes WHERE id = $1").bind(id.to_string());
-        row.fetch_optional(&self.pool)
-            .await?
-            .map(Sandbox::from_row)
-            .transpose()
+        let row = query(format!("{SELECT} WHERE id = $1")).bind(id.to_string());
+        let row = row.fetch_optional(&self.db).await?;
+        row.as_ref().map(Sandbox::from_row).transpose()
     }
 
     pub async fn sandboxes(&self, tenant: TenantId, window: Window) -> Result<Vec<Sandbox>> {
-        let rows = query(
-            "SELECT * FROM sandboxes WHERE tenant_id = $1 AND state <> 'deleted' AND ($2 IS NULL OR id < $2)
-             ORDER BY id DESC LIMIT $3",
-        )
+        let rows = query(format!(
+            "{SELECT} WHERE tenant_id = $1 AND state <> 'deleted' AND id < $2 ORDER BY id DESC LIMIT $3"
+        ))
         .bind(tenant.to_string())
-        .bind(window.before)
-        .bind(i64::from(window.limit));
-        rows.fetch_all(&self.pool)
+        .bind(window.below())
+        .bind(window.limit);
+        rows.fetch_all(&self.db)
             .await?
-            .into_iter()
+            .iter()
             .map(Sandbox::from_row)
             .collect()
     }
+}
 
-    /// Makes `node` the owner of a sandbox that has none, and has had none since `last`.
-    pub async fn take(
-        &self,
-        last: Ownership,
-        node: &str,
-        state: State,
-        emulated: bool,
-    ) -> Result<Ownership> {
-        let write = query(
-            "UPDATE sandboxes SET owner = $3, generation = generation + 1, state = $4, setback_json = 'null',
-                 emulated = $5, updated_at = $6
-             WHERE id = $1 AND generation = $2 AND owner IS NULL",
-        )
-        .bind(last.sandbox.to_string())
-        .bind(last.generation.cast_signed())
-        .bind(node)
-        .bind(state.to_string())
-        .bind(i64::from(emulated))
-        .bind(now());
-        last.confirm(write.execute(&self.hasty).await?)?;
-        Ok(Ownership {
-            generation: last.generation + 1,
-            ..last
-        })
-    }
-
-    pub async fn set_state(
-        &self,
-        owner: Ownership,
-        state: State,
-        setback: Option<&Setback>,
-    ) -> Result<()> {
-        let write = query("UPDATE sandboxes SET state = $3, setback_json = $4, updated_at = $5 WHERE id = $1 AND generation = $2")
-            .bind(owner.sandbox.to_string())
-            .bind(owner.generation.cast_signed())
-            .bind(state.to_string())
-            .bind(json(&setback))
-            .bind(now());
-        owner.confirm(write.execute(&self.hasty).await?)
-    }
-
-    /// Gives up a sandbox that no longer runs: it is suspended at its head, or has failed.
-    pub async fn give_up(&self, owner: Ownership, setback: &Setback) -> Result<()> {
-        let mut tx = self.begin().await?;
-        super::endings::give_up(&mut tx, owner, setback).await?;
-        Ok(tx.commit().await?)
-    }
-
-    /// Deletes a sandbox, with the snapshots that were not asked for by name.
-    pub async fn delete_sandbox(&self, owner: Ownership) -> Result<()> {
-        let mut tx = self.begin().await?;
-        let write = query(
-            "UPDATE sandboxes SET state = 'deleted', owner = NULL, head = NULL, generation = generation + 1, updated_at = $3
-             WHERE id = $1 AND generation = $2",
-        )
-        .bind(owner.sandbox.to_string())
-        .bind(owner.generation.cast_signed())
-        .bind(now());
-        owner.confirm(write.execute(&mut *tx).await?)?;
-        query("UPDATE snapshots SET deleted_at = $2 WHERE sandbox_id = $1 AND reason <> 'checkpoint' AND deleted_at IS NULL")
-            .bind(owner.sandbox.to_string())
-            .bind(now())
-            .execute(&mut *tx)
-            .await?;
-        Ok(tx.commit().await?)
-    }
+/// Reads a sandbox, and keeps other transactions from it and from its operations.
+pub(super) async fn lock(tx: &mut Transaction, id: SandboxId) -> Result<Sandbox> {
+    let row = query(format!("{SELECT} WHERE id = $1 FOR UPDATE")).bind(id.to_string());
+    let row = row.fetch_optional(tx).await?;
+    Sandbox::from_row(&row.ok_or_else(|| CatalogError::Collected(id.into()))?)
 }
 
 pub(super) async fn insert(
@@ -224,35 +231,34 @@ pub(super) async fn insert(
     spec: &SandboxSpec,
     head: Option<SnapshotId>,
 ) -> Result<()> {
-    query("INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, 'creating', 'null', NULL, 0, $9, 0, $10, $10)")
-        .bind(id.to_string())
-        .bind(tenant.to_string())
-        .bind(&spec.name)
-        .bind(&spec.template)
-        .bind(&spec.template_digest)
-        .bind(json(&spec.shape))
-        .bind(json(&spec.env))
-        .bind(json(&spec.metadata))
-        .bind(head.map(String::from))
-        .bind(now())
-        .execute(&mut **tx)
-        .await?;
+    let durable_at = match head {
+        Some(head) => Some(snapshots::still_stored(tx, head).await?.as_microsecond()),
+        None => None,
+    };
+    // No root tells of it until its first snapshot.
+    query(
+        "INSERT INTO sandboxes (id, tenant_id, name, template, template_digest, shape_json, env_json, metadata_json,
+             policy_json, head, durable_at, created_at, updated_at, state, revision)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $12, 'creating', 1)",
+    )
+    .bind(id.to_string())
+    .bind(tenant.to_string())
+    .bind(&spec.name)
+    .bind(&spec.template)
+    .bind(&spec.template_digest)
+    .bind(json(&spec.shape))
+    .bind(json(&spec.env))
+    .bind(json(&spec.metadata))
+    .bind(json(&spec.policy))
+    .bind(head.map(String::from))
+    .bind(durable_at)
+    .bind(tx.now())
+    .execute(tx)
+    .await?;
     Ok(())
 }
 
-pub(super) async fn release(
-    tx: &mut Transaction,
-    owner: Ownership,
-    setback: Option<&Setback>,
-) -> Result<()> {
-    let write = query(
-        "UPDATE sandboxes SET owner = NULL, generation = generation + 1, setback_json = $3, updated_at = $4,
-             state = CASE WHEN head IS NULL THEN 'failed' ELSE 'suspended' END
-         WHERE id = $1 AND generation = $2",
-    )
-    .bind(owner.sandbox.to_string())
-    .bind(owner.generation.cast_signed())
-    .bind(json(&setback))
-    .bind(now());
-    owner.confirm(write.execute(&mut **tx).await?)
+pub(super) async fn begin_epoch(tx: &mut Transaction, id: SandboxId) -> Result<()> {
+    let write = query("UPDATE sandboxes SET epoch = epoch + 1 WHERE id = $1");
+    write.bind(id.to_string()).execute(tx).await.map(drop)
 }

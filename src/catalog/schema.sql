@@ -1,4 +1,8 @@
--- Version 1. Times are microseconds since the epoch; columns named *_json hold JSON.
+-- Version 1, for SQLite and PostgreSQL alike. Times are microseconds since the epoch, and columns
+-- named *_json hold JSON.
+--
+-- A row's `revision` rises when it changes in a way that no root in the bucket tells of. `noted` is
+-- the last revision that a note in the bucket holds.
 
 CREATE TABLE tenants (
     id TEXT PRIMARY KEY,
@@ -19,10 +23,27 @@ CREATE TABLE nodes (
     name TEXT PRIMARY KEY,
     -- Names the data directory, which tells a restart from a second node with the same name.
     home TEXT NOT NULL,
+    -- Names the process.
+    holder TEXT NOT NULL,
     url TEXT NOT NULL,
+    version TEXT NOT NULL,
     -- Which snapshots its hypervisors can restore.
     fingerprints_json TEXT NOT NULL,
-    lease_expires_at BIGINT NOT NULL
+    -- Rises when the node joins. `present` is 0 once it has left or been written off.
+    term BIGINT NOT NULL,
+    present BIGINT NOT NULL,
+    -- Rises with each renewal, which lasts for `lease_micros`.
+    beats BIGINT NOT NULL,
+    lease_micros BIGINT NOT NULL,
+    renewed_at BIGINT NOT NULL,
+    mode TEXT NOT NULL,
+    load_json TEXT NOT NULL
+);
+
+-- Work that any one node does for all.
+CREATE TABLE chores (
+    name TEXT PRIMARY KEY,
+    claimed_at BIGINT NOT NULL
 );
 
 -- An upload is registered before its first object is written, so no object is ever unaccounted for.
@@ -36,12 +57,41 @@ CREATE TABLE uploads (
 
 CREATE TABLE packs (
     id TEXT PRIMARY KEY,
-    upload_id TEXT NOT NULL REFERENCES uploads,
+    upload_id TEXT NOT NULL,
     key_id TEXT NOT NULL,
     bytes BIGINT NOT NULL,
+    -- `live`, `condemned`, which a commit undoes, or `deleting`, which is final.
+    state TEXT NOT NULL,
+    -- The pass of the collector that condemned it.
+    condemned_by TEXT,
     created_at BIGINT NOT NULL
 );
 CREATE INDEX packs_by_age ON packs (key_id, created_at);
+
+CREATE TABLE roots (
+    id TEXT PRIMARY KEY,
+    upload_id TEXT NOT NULL,
+    key_id TEXT NOT NULL,
+    -- The snapshot that it was written for, if any.
+    snapshot_id TEXT,
+    bytes BIGINT NOT NULL,
+    -- Every pack that it needs.
+    packs_json TEXT NOT NULL,
+    -- `live`, or `deleting`, which is final.
+    state TEXT NOT NULL,
+    -- A root with the same contents in other packs, to which its readers should move.
+    replaced_by TEXT,
+    created_at BIGINT NOT NULL
+);
+
+-- What a node is reading or writing. An upload's pin has the upload's id, and no root until its commit.
+CREATE TABLE pins (
+    id TEXT PRIMARY KEY,
+    node TEXT NOT NULL,
+    root TEXT
+);
+CREATE INDEX pins_by_node ON pins (node);
+CREATE INDEX pins_by_root ON pins (root);
 
 -- A release is a disk and a kernel.
 CREATE TABLE releases (
@@ -86,36 +136,61 @@ CREATE TABLE sandboxes (
     shape_json TEXT NOT NULL,
     env_json TEXT NOT NULL,
     metadata_json TEXT NOT NULL,
+    policy_json TEXT NOT NULL,
     state TEXT NOT NULL,
-    setback_json TEXT NOT NULL,
+    setback_json TEXT,
+    failover_json TEXT,
     owner TEXT,
+    owned_since BIGINT,
     -- Rises with every change of owner. Every write by an owner checks it.
-    generation BIGINT NOT NULL,
+    generation BIGINT NOT NULL DEFAULT 0,
+    -- Rises when the guest goes back in time or loses its processes.
+    epoch BIGINT NOT NULL DEFAULT 0,
     -- The snapshot that it would wake from, which may be another sandbox's, and may be deleted.
     head TEXT,
-    emulated BIGINT NOT NULL,
+    -- The moment that the head captured.
+    durable_at BIGINT,
+    -- When the fleet next tries to wake it unasked.
+    wake_at BIGINT,
+    emulated BIGINT NOT NULL DEFAULT 0,
+    revision BIGINT NOT NULL DEFAULT 0,
+    noted BIGINT NOT NULL DEFAULT 0,
     created_at BIGINT NOT NULL,
     updated_at BIGINT NOT NULL
 );
 CREATE INDEX sandboxes_by_tenant ON sandboxes (tenant_id, id) WHERE state <> 'deleted';
 CREATE INDEX sandboxes_by_owner ON sandboxes (owner) WHERE owner IS NOT NULL;
 CREATE INDEX sandboxes_by_head ON sandboxes (head);
+CREATE INDEX sandboxes_to_wake ON sandboxes (wake_at) WHERE wake_at IS NOT NULL;
+CREATE INDEX sandboxes_to_note ON sandboxes (id) WHERE revision > noted;
 
 CREATE TABLE snapshots (
     id TEXT PRIMARY KEY,
     tenant_id TEXT NOT NULL REFERENCES tenants,
     sandbox_id TEXT NOT NULL REFERENCES sandboxes,
+    -- Compaction replaces it.
     root TEXT NOT NULL,
+    kind TEXT NOT NULL,
     reason TEXT NOT NULL,
     label TEXT,
     fingerprint_json TEXT NOT NULL,
+    -- The node that wrote it, whose cache may still have its pages.
+    node TEXT NOT NULL,
     logical_bytes BIGINT NOT NULL,
     added_bytes BIGINT NOT NULL,
+    revision BIGINT NOT NULL DEFAULT 0,
+    noted BIGINT NOT NULL DEFAULT 0,
+    -- The moment that it captured.
     created_at BIGINT NOT NULL,
+    -- When it is thinned, unless it has a label or is a head by then.
+    expires_at BIGINT,
     deleted_at BIGINT
 );
-CREATE INDEX snapshots_by_tenant ON snapshots (tenant_id, id);
+CREATE INDEX snapshots_by_tenant ON snapshots (tenant_id, id) WHERE deleted_at IS NULL;
 CREATE INDEX snapshots_by_sandbox ON snapshots (sandbox_id, id);
+CREATE INDEX snapshots_by_root ON snapshots (root);
+CREATE INDEX snapshots_to_thin ON snapshots (expires_at) WHERE label IS NULL AND deleted_at IS NULL;
+CREATE INDEX snapshots_to_note ON snapshots (id) WHERE revision > noted;
 
 CREATE TABLE operations (
     id TEXT PRIMARY KEY,
@@ -124,11 +199,19 @@ CREATE TABLE operations (
     turn BIGINT NOT NULL,
     request_id TEXT NOT NULL,
     action_json TEXT NOT NULL,
+    -- The snapshot that the action names.
+    snapshot_id TEXT,
     -- Runs it if the sandbox has no owner by then. Once it has started, the node that runs it.
-    node TEXT NOT NULL,
+    node TEXT,
+    -- The last node that could not run it.
+    passed_by TEXT,
+    -- Rises each time that it starts. Only that run may end it.
+    attempt BIGINT NOT NULL DEFAULT 0,
+    -- When a node last set out to find it another node.
+    placed_at BIGINT NOT NULL DEFAULT 0,
     -- The fork that this create belongs to.
-    part_of TEXT REFERENCES operations,
-    progress TEXT NOT NULL,
+    part_of TEXT,
+    progress TEXT NOT NULL DEFAULT '',
     outcome_json TEXT,
     created_at BIGINT NOT NULL,
     started_at BIGINT,

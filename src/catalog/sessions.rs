@@ -1,8 +1,8 @@
 //! Sessions: what an attach token opens, on any node.
 
 use jiff::Timestamp;
-use sqlx::query;
 
+use super::db::query;
 use super::idempotency::{self, Idempotency};
 use super::rows::{Row, json};
 use super::{Catalog, Result};
@@ -32,23 +32,23 @@ impl Catalog {
         if let Some(earlier) = idempotency::bind(&mut tx, session.tenant, key, session.id).await? {
             return Ok(earlier);
         }
-        query("INSERT INTO sessions VALUES ($1, $2, $3, $4, $5, $6)")
+        query("INSERT INTO sessions (id, tenant_id, sandbox_id, process_id, start_json, created_at) VALUES ($1, $2, $3, $4, $5, $6)")
             .bind(session.id.to_string())
             .bind(session.tenant.to_string())
             .bind(session.sandbox.to_string())
             .bind(session.process.to_string())
             .bind(session.start.as_ref().map(json))
             .bind(session.created_at.as_microsecond())
-            .execute(&mut *tx)
+            .execute(&mut tx)
             .await?;
         tx.commit().await?;
         Ok(session.id)
     }
 
     pub async fn session(&self, id: ProcessId) -> Result<Option<Session>> {
-        let row = query("SELECT * FROM sessions WHERE id = $1")
+        let row = query("SELECT tenant_id, sandbox_id, process_id, start_json, created_at FROM sessions WHERE id = $1")
             .bind(id.to_string())
-            .fetch_optional(&self.pool)
+            .fetch_optional(&self.db)
             .await?;
         row.map(|row| {
             Ok(Session {
@@ -68,6 +68,6 @@ impl Catalog {
         let write = query("UPDATE sessions SET start_json = NULL WHERE id = $1 AND sandbox_id = $2 AND start_json IS NOT NULL")
             .bind(id.to_string())
             .bind(sandbox.to_string());
-        Ok(write.execute(&self.pool).await?.rows_affected() == 1)
+        Ok(write.execute(&self.db).await? == 1)
     }
 }

@@ -1,63 +1,86 @@
-//! Snapshots. One is durable from the commit that adds its row.
+//! Snapshots' records: finding, labelling, deleting and thinning them.
 
 use jiff::Timestamp;
-use sqlx::query;
-use sqlx::sqlite::SqliteRow;
 
-use super::rows::{Row, json, now, words};
-use super::sandboxes::{Ownership, Shape, release};
-use super::uploads::{self, Upload};
+use super::db::{Record, Transaction, query};
+use super::rows::{Row, words};
+use super::sandboxes::Shape;
 use super::{Catalog, CatalogError, Result, Window};
 use crate::ids::{SandboxId, SnapshotId, TenantId};
-use crate::store::RootId;
 use crate::vmm::Fingerprint;
+
+const THINNED_AT_ONCE: u32 = 1000;
+
+words!(SnapshotKind {
+    Full = "full",
+    /// Has no memory, so a sandbox boots from it.
+    Disk = "disk",
+});
 
 words!(SnapshotReason {
     Checkpoint = "checkpoint",
+    Rolling = "rolling",
     Suspend = "suspend",
     Fork = "fork",
+    Migration = "migration",
+    /// Holds what a rollback left behind.
+    Rollback = "rollback",
 });
 
+/// Its root is not here: compaction may replace that at any moment, so only a pin tells it.
 #[derive(Clone, Debug)]
 pub struct SnapshotRecord {
     pub id: SnapshotId,
     pub tenant: TenantId,
     pub sandbox: SandboxId,
     pub shape: Shape,
-    pub root: RootId,
+    pub kind: SnapshotKind,
     pub reason: SnapshotReason,
     pub label: Option<String>,
     pub fingerprint: Fingerprint,
+    /// The node that wrote it.
+    pub node: String,
     pub logical_bytes: u64,
     pub added_bytes: u64,
+    /// The moment that it captured.
     pub created_at: Timestamp,
+    /// When it is thinned, unless it is a head by then.
+    pub expires_at: Option<Timestamp>,
     /// Its tenant no longer sees it, but a sandbox may still have it as its head.
     pub deleted: bool,
 }
 
-fn record(row: SqliteRow) -> Result<SnapshotRecord> {
+const SELECT: &str = "
+    SELECT s.id, s.tenant_id, sandbox_id, shape_json, kind, reason, label, fingerprint_json, node, logical_bytes,
+        added_bytes, s.created_at, expires_at, deleted_at
+    FROM snapshots s JOIN sandboxes ON sandboxes.id = sandbox_id";
+
+fn record(row: &Record) -> Result<SnapshotRecord> {
+    let label = row.maybe_text("label")?;
     Ok(SnapshotRecord {
         id: row.text("id")?,
         tenant: row.text("tenant_id")?,
         sandbox: row.text("sandbox_id")?,
         shape: row.json("shape_json")?,
-        root: row.text("root")?,
+        kind: row.text("kind")?,
         reason: row.text("reason")?,
-        label: row.maybe_text("label")?,
         fingerprint: row.json("fingerprint_json")?,
+        node: row.text("node")?,
         logical_bytes: row.number("logical_bytes")?,
         added_bytes: row.number("added_bytes")?,
         created_at: row.time("created_at")?,
+        expires_at: row.maybe_time("expires_at")?.filter(|_| label.is_none()),
+        label,
         deleted: row.maybe_time("deleted_at")?.is_some(),
     })
 }
 
 impl Catalog {
     pub async fn snapshot(&self, id: SnapshotId) -> Result<Option<SnapshotRecord>> {
-        let row = query("SELECT s.*, shape_json FROM snapshots s JOIN sandboxes ON sandboxes.id = sandbox_id WHERE s.id = $1")
-            .bind(id.to_string());
-        row.fetch_optional(&self.pool)
+        let row = query(format!("{SELECT} WHERE s.id = $1")).bind(id.to_string());
+        row.fetch_optional(&self.db)
             .await?
+            .as_ref()
             .map(record)
             .transpose()
     }
@@ -66,77 +89,111 @@ impl Catalog {
         &self,
         tenant: TenantId,
         of: Option<SandboxId>,
+        reason: Option<SnapshotReason>,
         window: Window,
     ) -> Result<Vec<SnapshotRecord>> {
-        let rows = query(
-            "SELECT s.*, shape_json FROM snapshots s JOIN sandboxes ON sandboxes.id = sandbox_id
-             WHERE s.tenant_id = $1 AND ($2 IS NULL OR sandbox_id = $2) AND ($3 IS NULL OR s.id < $3) AND deleted_at IS NULL
-             ORDER BY s.id DESC LIMIT $4",
-        )
+        // Two statements, so that each has a plan that uses its own index.
+        let whose = if of.is_some() {
+            "sandbox_id = $2"
+        } else {
+            "$2 IS NULL"
+        };
+        let rows = query(format!(
+            "{SELECT} WHERE s.tenant_id = $1 AND {whose} AND ($3 IS NULL OR reason = $3) AND s.id < $4 AND deleted_at IS NULL
+             ORDER BY s.id DESC LIMIT $5"
+        ))
         .bind(tenant.to_string())
         .bind(of.map(String::from))
-        .bind(window.before)
-        .bind(i64::from(window.limit));
-        rows.fetch_all(&self.pool)
-            .await?
-            .into_iter()
-            .map(record)
-            .collect()
+        .bind(reason.map(|reason| reason.to_string()))
+        .bind(window.below())
+        .bind(window.limit);
+        rows.fetch_all(&self.db).await?.iter().map(record).collect()
     }
 
-    /// Makes `snapshot` durable and its sandbox's head. A suspend gives up the sandbox in the same step.
-    pub async fn commit_snapshot(
-        &self,
-        owner: Ownership,
-        snapshot: &SnapshotRecord,
-        upload: Option<&Upload>,
-    ) -> Result<()> {
+    /// The moment that the sandbox's newest snapshot with an expiry captured.
+    pub async fn last_thinnable(&self, sandbox: SandboxId) -> Result<Option<Timestamp>> {
+        let row = query(
+            "SELECT created_at FROM snapshots WHERE sandbox_id = $1 AND expires_at IS NOT NULL AND reason <> 'migration'
+             ORDER BY id DESC LIMIT 1",
+        );
+        let row = row
+            .bind(sandbox.to_string())
+            .fetch_optional(&self.db)
+            .await?;
+        row.map(|row| row.time("created_at")).transpose()
+    }
+
+    pub async fn label_snapshot(&self, id: SnapshotId, label: Option<&str>) -> Result<()> {
         let mut tx = self.begin().await?;
         let write = query(
-            "UPDATE sandboxes SET head = $3, updated_at = $4 WHERE id = $1 AND generation = $2",
-        )
-        .bind(owner.sandbox.to_string())
-        .bind(owner.generation.cast_signed())
-        .bind(snapshot.id.to_string())
-        .bind(now());
-        owner.confirm(write.execute(&mut *tx).await?)?;
-        if let Some(upload) = upload {
-            uploads::commit(&mut tx, upload).await?;
+            "UPDATE snapshots SET label = $2, revision = revision + 1 WHERE id = $1 AND deleted_at IS NULL",
+        );
+        if write
+            .bind(id.to_string())
+            .bind(label)
+            .execute(&mut tx)
+            .await?
+            == 0
+        {
+            return Err(CatalogError::Collected(id.into()));
         }
-        query("INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, NULL)")
-            .bind(snapshot.id.to_string())
-            .bind(snapshot.tenant.to_string())
-            .bind(snapshot.sandbox.to_string())
-            .bind(snapshot.root.to_string())
-            .bind(snapshot.reason.to_string())
-            .bind(&snapshot.label)
-            .bind(json(&snapshot.fingerprint))
-            .bind(snapshot.logical_bytes.cast_signed())
-            .bind(snapshot.added_bytes.cast_signed())
-            .bind(snapshot.created_at.as_microsecond())
-            .execute(&mut *tx)
-            .await?;
-        if snapshot.reason == SnapshotReason::Suspend {
-            release(&mut tx, owner, None).await?;
-        }
-        Ok(tx.commit().await?)
+        tx.commit().await
     }
 
     pub async fn delete_snapshot(&self, snapshot: SnapshotId) -> Result<()> {
         let mut tx = self.begin().await?;
-        let sleeper = query("SELECT id FROM sandboxes WHERE head = $1 AND state = 'suspended'")
-            .bind(snapshot.to_string());
-        if let Some(row) = sleeper.fetch_optional(&mut *tx).await? {
-            return Err(CatalogError::SnapshotInUse {
-                snapshot,
-                sandbox: row.text("id")?,
-            });
-        }
-        query("UPDATE snapshots SET deleted_at = $2 WHERE id = $1")
+        let sleeper =
+            query("SELECT id FROM sandboxes WHERE head = $1 AND state = 'suspended' LIMIT 1");
+        if let Some(row) = sleeper
             .bind(snapshot.to_string())
-            .bind(now())
-            .execute(&mut *tx)
+            .fetch_optional(&mut tx)
+            .await?
+        {
+            let sandbox = row.text("id")?;
+            return Err(CatalogError::SnapshotInUse { snapshot, sandbox });
+        }
+        query("UPDATE snapshots SET deleted_at = $2, revision = revision + 1 WHERE id = $1 AND deleted_at IS NULL")
+            .bind(snapshot.to_string())
+            .bind(tx.now())
+            .execute(&mut tx)
             .await?;
-        Ok(tx.commit().await?)
+        tx.commit().await
     }
+
+    /// Deletes the snapshots that have expired, and returns how many.
+    pub async fn thin(&self) -> Result<u64> {
+        let mut thinned = 0;
+        loop {
+            let mut tx = self.begin().await?;
+            // The outer test is made again on a row that was labelled meanwhile.
+            let batch = query(
+                "UPDATE snapshots SET deleted_at = $1, revision = revision + 1
+                 WHERE label IS NULL AND deleted_at IS NULL AND id IN (
+                     SELECT id FROM snapshots s WHERE expires_at <= $1 AND label IS NULL AND deleted_at IS NULL
+                       AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = s.id)
+                     LIMIT $2)",
+            );
+            let batch = batch
+                .bind(tx.now())
+                .bind(THINNED_AT_ONCE)
+                .execute(&mut tx)
+                .await?;
+            tx.commit().await?;
+            thinned += batch;
+            if batch < THINNED_AT_ONCE.into() {
+                return Ok(thinned);
+            }
+        }
+    }
+}
+
+/// Refuses a snapshot that the collector has taken, which it cannot do until `tx` ends.
+/// Returns the moment that the snapshot captured.
+pub(super) async fn still_stored(tx: &mut Transaction, id: SnapshotId) -> Result<Timestamp> {
+    let row = query(
+        "SELECT s.created_at FROM snapshots s JOIN roots r ON r.id = s.root WHERE s.id = $1 AND r.state = 'live'",
+    );
+    let row = row.bind(id.to_string()).fetch_optional(tx).await?;
+    row.ok_or_else(|| CatalogError::Collected(id.into()))?
+        .time("created_at")
 }

@@ -1,9 +1,7 @@
 //! Templates' releases, tags and booted snapshots. Where two nodes make the same one, the first stands.
 
-use sqlx::query;
-use sqlx::sqlite::SqliteRow;
-
-use super::rows::{Row, now};
+use super::db::{Record, query};
+use super::rows::Row;
 use super::uploads::{self, Upload};
 use super::{Catalog, Result, Shape};
 use crate::store::RootId;
@@ -27,7 +25,7 @@ impl Release {
     }
 }
 
-fn release(row: SqliteRow) -> Result<Release> {
+fn release(row: Record) -> Result<Release> {
     Ok(Release {
         name: row.text("name")?,
         digest: row.text("digest")?,
@@ -38,50 +36,45 @@ fn release(row: SqliteRow) -> Result<Release> {
 
 impl Catalog {
     pub async fn tagged_release(&self, name: &str, tag: &str) -> Result<Option<Release>> {
-        let row = query("SELECT releases.* FROM tags JOIN releases USING (digest) WHERE tags.name = $1 AND tag = $2")
+        let row = query("SELECT releases.name, digest, root, disk_mib FROM tags JOIN releases USING (digest) WHERE tags.name = $1 AND tag = $2")
             .bind(name)
             .bind(tag);
-        row.fetch_optional(&self.pool)
-            .await?
-            .map(release)
-            .transpose()
+        row.fetch_optional(&self.db).await?.map(release).transpose()
     }
 
     /// The release whose digest starts with `digest`, which holds no wildcard.
     pub async fn release(&self, digest: &str) -> Result<Option<Release>> {
-        let row = query("SELECT * FROM releases WHERE digest LIKE $1").bind(format!("{digest}%"));
-        row.fetch_optional(&self.pool)
-            .await?
-            .map(release)
-            .transpose()
+        let row = query("SELECT name, digest, root, disk_mib FROM releases WHERE digest LIKE $1")
+            .bind(format!("{digest}%"));
+        row.fetch_optional(&self.db).await?.map(release).transpose()
     }
 
     /// Adds a release, and gives it `tag` unless another has that.
     pub async fn add_release(&self, release: &Release, tag: &str, upload: &Upload) -> Result<()> {
         let mut tx = self.begin().await?;
-        uploads::commit(&mut tx, upload).await?;
-        query("INSERT INTO releases VALUES ($1, $2, $3, $4, $5)")
+        uploads::commit(&mut tx, upload, None).await?;
+        query("INSERT INTO releases (digest, name, root, disk_mib, created_at) VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING")
             .bind(&release.digest)
             .bind(&release.name)
             .bind(release.root.to_string())
             .bind(i64::from(release.disk_mib))
-            .bind(now())
-            .execute(&mut *tx)
+            .bind(self.now())
+            .execute(&mut tx)
             .await?;
-        query("INSERT INTO tags VALUES ($1, $2, $3) ON CONFLICT DO NOTHING")
+        query("INSERT INTO tags (name, tag, digest) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING")
             .bind(&release.name)
             .bind(tag)
             .bind(&release.digest)
-            .execute(&mut *tx)
+            .execute(&mut tx)
             .await?;
-        Ok(tx.commit().await?)
+        tx.commit().await
     }
 
     pub async fn boot(&self, digest: &str, variant: &str) -> Result<Option<RootId>> {
         let row = query("SELECT root FROM boots WHERE digest = $1 AND variant = $2")
             .bind(digest)
             .bind(variant);
-        row.fetch_optional(&self.pool)
+        row.fetch_optional(&self.db)
             .await?
             .map(|row| row.text("root"))
             .transpose()
@@ -95,14 +88,14 @@ impl Catalog {
         upload: &Upload,
     ) -> Result<()> {
         let mut tx = self.begin().await?;
-        uploads::commit(&mut tx, upload).await?;
-        query("INSERT INTO boots VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING")
+        uploads::commit(&mut tx, upload, None).await?;
+        query("INSERT INTO boots (digest, variant, root, created_at) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING")
             .bind(digest)
             .bind(variant)
             .bind(root.to_string())
-            .bind(now())
-            .execute(&mut *tx)
+            .bind(self.now())
+            .execute(&mut tx)
             .await?;
-        Ok(tx.commit().await?)
+        tx.commit().await
     }
 }

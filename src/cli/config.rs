@@ -12,7 +12,12 @@ use clap::builder::BoolishValueParser;
 use serde::Deserialize;
 use url::Url;
 
-use super::values::{self, CatalogFile, HttpUrl, NodeName, Percent, Size, StoreUrl, Timeout};
+use super::values::{
+    self, CatalogUrl, HttpUrl, LeaseLength, NodeName, Percent, Period, Size, StoreUrl, Tiers,
+    Timeout,
+};
+use crate::catalog::{IdleAction, Location, Policy};
+use crate::sandbox::{DEFAULT_RETENTION, Retention};
 use crate::units::MIB;
 use crate::{store, telemetry, template, vmm};
 
@@ -24,8 +29,7 @@ pub struct Settings {
     /// Absolute, as are the paths below, but for those in `vmm`.
     pub data_dir: PathBuf,
     pub bucket: store::BucketConfig,
-    /// The SQLite file.
-    pub catalog: PathBuf,
+    pub catalog: Location,
     pub master_key_file: PathBuf,
     pub node_name: String,
     pub vmm: vmm::Options,
@@ -35,6 +39,12 @@ pub struct Settings {
     pub guest_memory: Option<u64>,
     pub memory_overcommit_percent: u64,
     pub pool_limit: u32,
+    pub lease: Duration,
+    pub policy: Policy,
+    pub retention: Retention,
+    /// Zero turns collection off.
+    pub gc_interval: Duration,
+    pub gc_grace: Duration,
     pub shutdown_timeout: Duration,
     pub base_image_dir: PathBuf,
     pub debian_mirror: String,
@@ -71,11 +81,11 @@ pub struct NodeOptions {
     /// file:///DIR or s3://BUCKET/PREFIX [default: `store` in the data directory]
     #[arg(long, env = "THAWBOX_STORE", value_name = "URL")]
     store: Option<StoreUrl>,
-    /// sqlite://FILE [default: `catalog.db` in the data directory]
+    /// sqlite://FILE or postgres://USER:PASSWORD@HOST/DATABASE [default: `catalog.db` in the data directory]
     #[arg(long, env = "THAWBOX_CATALOG", value_name = "URL")]
-    #[arg(hide_env_values = true)]
-    catalog: Option<CatalogFile>,
-    /// Created if the store is empty [default: `master.key` in the data directory]
+    #[arg(hide_env_values = true, value_parser = values::CatalogUrlParser)]
+    catalog: Option<CatalogUrl>,
+    /// Created if the store is empty and the catalog is SQLite [default: `master.key` in the data directory]
     #[arg(long, env = "THAWBOX_MASTER_KEY_FILE", value_name = "FILE")]
     master_key_file: Option<PathBuf>,
     /// Unique in the fleet [default: the host's name]
@@ -148,7 +158,25 @@ pub struct NodeOptions {
     /// The most warm VMs in all of this node's pools; 0 turns them off [default: 64]
     #[arg(long, env = "THAWBOX_POOL_LIMIT", value_name = "COUNT")]
     pool_limit: Option<u32>,
-    /// How long SIGTERM may spend saving sandboxes [default: 80s]
+    /// How long guests run on without the catalog, and so how long a failover takes [default: 45s]
+    #[arg(long, env = "THAWBOX_LEASE", value_name = "DURATION")]
+    lease: Option<LeaseLength>,
+    /// How often a sandbox is checkpointed, unless its create says; 0s is never [default: 1m]
+    #[arg(long, env = "THAWBOX_CHECKPOINT_INTERVAL", value_name = "DURATION")]
+    checkpoint_interval: Option<Period>,
+    /// Which of those are kept, in tiers of EVERY:KEEP [default: all:15m,1m:1h,1h:1d,1d:7d]
+    #[arg(long, env = "THAWBOX_CHECKPOINT_RETENTION", value_name = "TIERS")]
+    checkpoint_retention: Option<Tiers>,
+    /// When an unused sandbox is suspended, unless its create says; 0s is never [default: 15m]
+    #[arg(long, env = "THAWBOX_IDLE_TIMEOUT", value_name = "DURATION")]
+    idle_timeout: Option<Period>,
+    /// How often the fleet collects garbage; 0s is never from this node [default: 10m]
+    #[arg(long, env = "THAWBOX_GC_INTERVAL", value_name = "DURATION")]
+    gc_interval: Option<Period>,
+    /// How long what was deleted stays in the bucket [default: 1h]
+    #[arg(long, env = "THAWBOX_GC_GRACE", value_name = "DURATION")]
+    gc_grace: Option<Period>,
+    /// How long SIGTERM may spend moving and saving sandboxes [default: 80s]
     #[arg(long, env = "THAWBOX_SHUTDOWN_TIMEOUT", value_name = "DURATION")]
     shutdown_timeout: Option<Timeout>,
     /// Where the template `base` is built [default: `base-image` in the data directory]
@@ -204,6 +232,14 @@ impl NodeOptions {
                     .map_or(usual.limits.network_bytes_per_second, |size| size.0),
             },
         };
+        let catalog = match given!(catalog).map(|url| url.0) {
+            Some(Location::Sqlite(file)) => Location::Sqlite(place("catalog", Some(file), "")?),
+            Some(postgres) => postgres,
+            None => Location::Sqlite(data_dir.join("catalog.db")),
+        };
+        let minutes = |given: Option<Period>, default| {
+            given.map_or(Duration::from_mins(default), |period| period.0)
+        };
         Ok(Settings {
             listen: given!(listen).unwrap_or((Ipv4Addr::LOCALHOST, 7070).into()),
             advertise_url: given!(advertise_url).map(|url| url.0),
@@ -213,7 +249,7 @@ impl NodeOptions {
                 s3_region: given!(s3_region),
                 s3_virtual_hosted: given!(s3_virtual_hosted).unwrap_or(false),
             },
-            catalog: place("catalog", given!(catalog).map(|file| file.0), "catalog.db")?,
+            catalog,
             master_key_file: place("master_key_file", given!(master_key_file), "master.key")?,
             node_name: node_name.0,
             vmm,
@@ -223,6 +259,16 @@ impl NodeOptions {
             guest_memory: given!(guest_memory).map(|size| size.0),
             memory_overcommit_percent: given!(memory_overcommit).map_or(100, |ratio| ratio.0),
             pool_limit: given!(pool_limit).unwrap_or(64),
+            lease: given!(lease).map_or(Duration::from_secs(45), |lease| lease.0),
+            policy: Policy {
+                checkpoint_interval: minutes(given!(checkpoint_interval), 1),
+                idle_timeout: minutes(given!(idle_timeout), 15),
+                idle_action: IdleAction::Suspend,
+            },
+            retention: given!(checkpoint_retention)
+                .map_or_else(|| DEFAULT_RETENTION.parse(), |tiers| Ok(tiers.0))?,
+            gc_interval: minutes(given!(gc_interval), 10),
+            gc_grace: minutes(given!(gc_grace), 60),
             shutdown_timeout: given!(shutdown_timeout).map_or(Duration::from_secs(80), |t| t.0),
             base_image_dir: place("base_image_dir", given!(base_image_dir), "base-image")?,
             debian_mirror: given!(debian_mirror).unwrap_or(template::base::DEFAULT_MIRROR.into()),
@@ -303,7 +349,7 @@ mod tests {
         let settings = flags.resolve().unwrap();
         assert_eq!(settings.node_name, "flagged");
         assert!(!settings.allow_emulation);
-        assert_eq!(settings.catalog, Path::new("/srv/a b/catalog.db"));
+        assert_eq!(settings.catalog.to_string(), "/srv/a b/catalog.db");
         assert_eq!(settings.bucket.url, "file:///srv/a%20b/store");
     }
 
@@ -320,7 +366,12 @@ mod tests {
             ("\ndata-dir = '/srv'", "line 2, key `data-dir`: unknown"),
             ("cache_size = 'lots'", "line 1, key `cache_size`: expected"),
             ("allow_emulation = 'yes'", "line 1, key `allow_emulation`"),
-            ("catalog = 'postgres://db'", "not in this release"),
+            (
+                "catalog = 'mysql://db'",
+                "expected sqlite://FILE or postgres://",
+            ),
+            ("checkpoint_retention = '1h:1m'", "expected tiers"),
+            ("lease = '0s'", "from 1s to 1h"),
             ("\n\nnode_name = 'a", "line 3: "),
         ] {
             let error = parse(text).unwrap_err().to_string();

@@ -18,12 +18,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::config::Settings;
 use super::signals::Signals;
-use crate::catalog::Catalog;
-use crate::fleet::{self, BaseSource, Fleet, Identity};
+use crate::catalog::{Catalog, Location, Registration};
+use crate::fleet::{self, BaseSource, Fleet};
 use crate::guest::initramfs::agent_archive;
 use crate::sandbox::{Host, Memory, host_memory};
 use crate::store::{Bucket, CacheConfig};
 use crate::units::MIB;
+use crate::vault::Vault;
 use crate::volume::{Space, Volumes};
 use crate::{api, telemetry, vmm};
 
@@ -56,15 +57,12 @@ async fn serve(settings: Settings) -> Result<ExitCode> {
         None => None,
     };
     let url = reachable_url(listener.local_addr()?);
-    let identity = Identity {
-        home,
-        url: settings
-            .advertise_url
-            .clone()
-            .unwrap_or_else(|| url.clone()),
+    let advertised = match &settings.advertise_url {
+        Some(given) => given.clone(),
+        None => peer_url(&settings, listener.local_addr()?).await?,
     };
     let fleet = tokio::select! {
-        fleet = assemble(&settings, identity) => Arc::new(fleet?),
+        fleet = assemble(&settings, home, advertised) => Arc::new(fleet?),
         _ = signals.next() => return Ok(ExitCode::SUCCESS),
     };
 
@@ -108,7 +106,7 @@ async fn serve(settings: Settings) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn assemble(settings: &Settings, identity: Identity) -> Result<Fleet> {
+async fn assemble(settings: &Settings, home: String, url: String) -> Result<Fleet> {
     let in_data_dir = |name| settings.data_dir.join(name);
     // First of all, so that a start that goes no further still clears what a killed node left.
     let vms_dir = in_data_dir("vms");
@@ -129,7 +127,7 @@ async fn assemble(settings: &Settings, identity: Identity) -> Result<Fleet> {
     let agent = agent_archive()?;
     let catalog = Catalog::open(&settings.catalog)
         .await
-        .map_err(|error| anyhow::anyhow!("{}: {error}", settings.catalog.display()))?;
+        .map_err(|error| anyhow::anyhow!("{}: {error}", settings.catalog))?;
     let cache = CacheConfig {
         dir: in_data_dir("cache"),
         max_bytes: settings.cache_size,
@@ -138,11 +136,36 @@ async fn assemble(settings: &Settings, identity: Identity) -> Result<Fleet> {
     let store_shares_disk = bucket
         .directory()
         .is_some_and(|dir| volumes.space().holds(dir));
-    let (store, master, platform_key) =
-        fleet::found(&catalog, bucket, &settings.master_key_file, cache).await?;
+    let on_one_host = matches!(settings.catalog, Location::Sqlite(_));
+    let (store, master, platform_key) = fleet::found(
+        &catalog,
+        bucket,
+        &settings.master_key_file,
+        on_one_host,
+        cache,
+    )
+    .await?;
+    let registration = Registration {
+        name: settings.node_name.clone(),
+        home,
+        holder: uuid::Uuid::now_v7().to_string(),
+        url,
+        fingerprints: hypervisors
+            .all()
+            .iter()
+            .map(|hypervisor| hypervisor.fingerprint().clone())
+            .collect(),
+        lease: settings.lease,
+    };
 
     let host = Host {
         node: settings.node_name.clone(),
+        vault: Arc::new(Vault::new(
+            catalog.clone(),
+            store.clone(),
+            platform_key,
+            registration,
+        )),
         catalog,
         store,
         store_shares_disk,
@@ -151,9 +174,13 @@ async fn assemble(settings: &Settings, identity: Identity) -> Result<Fleet> {
         hypervisors,
         agent,
         vms_dir,
-        platform_key,
+        retention: settings.retention.clone(),
     };
-    let fleet = Fleet::new(host, identity, &master, settings.pool_limit)?;
+    let options = fleet::Options {
+        pool_limit: settings.pool_limit,
+        policy: settings.policy,
+    };
+    let fleet = Fleet::new(host, &master, options)?;
     let admin_key = std::env::var_os("THAWBOX_ADMIN_KEY").filter(|key| !key.is_empty());
     fleet
         .ensure_admin_key(
@@ -208,7 +235,32 @@ async fn bind(address: SocketAddr) -> Result<TcpListener> {
         .with_context(|| format!("cannot listen on {address}"))
 }
 
-/// Nodes that share a SQLite catalog share a machine, so loopback reaches one that listens everywhere.
+/// A node that listens everywhere gives the address from which it reaches PostgreSQL.
+async fn peer_url(settings: &Settings, mut address: SocketAddr) -> Result<String> {
+    if let Location::Postgres(server) = &settings.catalog
+        && address.ip().is_unspecified()
+        && server.get_socket().is_none()
+    {
+        let finding = async {
+            // Connecting it sends nothing.
+            let socket = tokio::net::UdpSocket::bind((address.ip(), 0)).await?;
+            socket
+                .connect((
+                    server.get_host().trim_matches(['[', ']']),
+                    server.get_port(),
+                ))
+                .await?;
+            socket.local_addr()
+        };
+        let own = finding
+            .await
+            .context("cannot tell where other nodes reach this one: give --advertise-url")?;
+        address.set_ip(own.ip().to_canonical());
+    }
+    Ok(reachable_url(address))
+}
+
+/// On the node's own host, loopback reaches one that listens everywhere.
 fn reachable_url(mut address: SocketAddr) -> String {
     if address.ip().is_unspecified() {
         address.set_ip(if address.is_ipv4() {

@@ -1,13 +1,16 @@
 //! The kinds of value that options take, each checked the same way in a flag and in a file.
 
+use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Deserializer, de};
 use url::Url;
 
+use crate::catalog::Location;
+use crate::sandbox::Retention;
 use crate::units;
 
 macro_rules! value {
@@ -42,7 +45,13 @@ value!(Size(u64) = units::parse_size);
 value!(Timeout(Duration) = units::parse_duration);
 value!(NodeName(String) = node_name);
 value!(StoreUrl(String) = store_url);
-value!(CatalogFile(PathBuf) = catalog_file);
+value!(
+    /// Zero stands for never.
+    Period(Duration) = units::parse_period
+);
+value!(LeaseLength(Duration) = lease_length);
+value!(Tiers(Retention) = str::parse);
+value!(CatalogUrl(Location) = catalog_url);
 value!(
     /// Has no final slash, so that a path can follow it.
     HttpUrl(String) = http_url
@@ -127,13 +136,39 @@ fn store_url(text: &str) -> Result<String> {
     Ok(text.into())
 }
 
-fn catalog_file(text: &str) -> Result<PathBuf> {
-    match text.split_once("://") {
-        Some(("sqlite", file)) if !file.is_empty() => Ok(file.into()),
-        Some(("postgres" | "postgresql", _)) => {
-            bail!("PostgreSQL catalogs are not in this release; use sqlite://FILE")
-        }
-        _ => bail!("expected sqlite://FILE, such as sqlite:///srv/catalog.db"),
+fn catalog_url(text: &str) -> Result<Location> {
+    text.parse().map_err(anyhow::Error::msg)
+}
+
+fn lease_length(text: &str) -> Result<Duration> {
+    let lease = units::parse_duration(text).ok();
+    let lease = lease.filter(|lease| (1..=3600).contains(&lease.as_secs()));
+    lease.ok_or_else(|| anyhow::anyhow!("expected a duration from 1s to 1h, such as 45s"))
+}
+
+/// Unlike clap's own refusal, this one does not repeat the value, which may hold a password.
+#[derive(Clone)]
+pub struct CatalogUrlParser;
+
+impl clap::builder::TypedValueParser for CatalogUrlParser {
+    type Value = CatalogUrl;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        _: Option<&clap::Arg>,
+        value: &OsStr,
+    ) -> Result<CatalogUrl, clap::Error> {
+        let url = value
+            .to_str()
+            .context("it is not UTF-8")
+            .and_then(str::parse);
+        url.map_err(|problem| {
+            let message = format!("invalid value for '--catalog <URL>': {problem}");
+            command
+                .clone()
+                .error(clap::error::ErrorKind::ValueValidation, message)
+        })
     }
 }
 

@@ -20,6 +20,7 @@ pub async fn found(
     catalog: &Catalog,
     bucket: Bucket,
     master_key_file: &Path,
+    may_create_key: bool,
     cache: CacheConfig,
 ) -> Result<(Store, MasterKey, KeyId), Failure> {
     let refuse = |message: String| Err(Code::FailedPrecondition.because(message));
@@ -42,7 +43,15 @@ pub async fn found(
 
     let master = match (master_key_file.try_exists().unwrap_or(true), in_bucket) {
         (true, _) => MasterKey::load(master_key_file),
-        (false, None) => MasterKey::create(master_key_file),
+        (false, None) if may_create_key => MasterKey::create(master_key_file),
+        // Nodes on several hosts would each make their own.
+        (false, None) => {
+            let file = master_key_file.display();
+            return refuse(format!(
+                "there is no master key at {file}, and a node on PostgreSQL never makes one: \
+                 put the same 64 hex digits there on every node, as from `openssl rand -hex 32`"
+            ));
+        }
         (false, Some(_)) => {
             let file = master_key_file.display();
             return refuse(format!(

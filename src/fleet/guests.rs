@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::{Call, Fleet};
-use crate::catalog::{Sandbox, Session, SetbackReason, State};
+use crate::catalog::{Sandbox, Session};
 use crate::failure::{Code, Failure};
 use crate::guest::protocol::{ProcessSpec, Request};
 use crate::guest::{Agent, Use};
@@ -28,24 +28,7 @@ pub struct Attachment {
 
 impl Fleet {
     pub async fn agent(&self, tenant: TenantId, id: SandboxId) -> Result<Agent, Failure> {
-        self.connect(&self.running(tenant, id).await?).await
-    }
-
-    async fn running(&self, tenant: TenantId, id: SandboxId) -> Result<Sandbox, Failure> {
-        let sandbox = self.sandbox(tenant, id).await?;
-        // Its tenant did not ask for this pause, and it soon ends, so calls wait instead of failing.
-        let held = sandbox
-            .setback
-            .as_ref()
-            .is_some_and(|setback| setback.reason == SetbackReason::DiskPressure);
-        let advice = match sandbox.state {
-            State::Running => return Ok(sandbox),
-            State::Paused if held => return Ok(sandbox),
-            State::Paused | State::Suspending | State::Suspended => "wake it first",
-            State::Creating | State::Restoring => "wait for its operation",
-            State::Failed | State::Deleted => "it can only be deleted",
-        };
-        Err(Code::FailedPrecondition.because(format!("{id} is {}: {advice}", sandbox.state)))
+        self.connect(&self.usable(tenant, id).await?).await
     }
 
     async fn connect(&self, sandbox: &Sandbox) -> Result<Agent, Failure> {
@@ -75,7 +58,7 @@ impl Fleet {
         {
             Some(earlier) => earlier,
             None => {
-                let session = command_session(&self.running(call.tenant, sandbox).await?, spec);
+                let session = command_session(&self.usable(call.tenant, sandbox).await?, spec);
                 self.catalog()
                     .add_session(&session, call.idempotency.as_ref())
                     .await?
@@ -97,7 +80,7 @@ impl Fleet {
                 .await;
         }
         // Nobody can come back to this session, so it costs the catalog no write.
-        let sandbox = self.running(call.tenant, sandbox).await?;
+        let sandbox = self.usable(call.tenant, sandbox).await?;
         self.follow(command_session(&sandbox, spec), sandbox, 0)
             .await
     }
@@ -153,7 +136,7 @@ impl Fleet {
     }
 
     async fn attach(&self, session: Session, after: u64) -> Result<Attachment, Failure> {
-        let sandbox = self.running(session.tenant, session.sandbox).await?;
+        let sandbox = self.usable(session.tenant, session.sandbox).await?;
         let attachment = self.follow(session, sandbox, after).await?;
         if attachment.session.start.is_some() {
             self.catalog()

@@ -1,19 +1,17 @@
-//! Takes lifecycle calls: refuses at once what cannot work, and queues the rest.
+//! Creating sandboxes, and looking at them and their operations.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Fleet;
-use super::placement::Need;
 use crate::catalog::{
-    Action, Idempotency, Metadata, Operation, Release, Sandbox, SandboxSpec, Shape, SnapshotRecord,
-    State, Submission, Window,
+    Action, Idempotency, IdleAction, Metadata, Operation, Policy, Release, Sandbox, SandboxSpec,
+    Shape, SnapshotKind, SnapshotRecord, State, Submission, Window,
 };
 use crate::failure::{Code, Failure};
 use crate::ids::{OperationId, SandboxId, SnapshotId, TenantId};
-use crate::sandbox::{Reservation, decide};
+use crate::sandbox::Need;
 use crate::template::{DEFAULT_SHAPE, Reference};
-use crate::vmm::Fingerprint;
 
 /// One request that makes something.
 pub struct Call {
@@ -23,13 +21,12 @@ pub struct Call {
 }
 
 impl Call {
-    fn on<'a>(&'a self, node: &'a str) -> Submission<'a> {
+    pub(super) fn on<'a>(&'a self, node: Option<&'a str>) -> Submission<'a> {
         Submission {
             tenant: self.tenant,
             request_id: &self.request_id,
             node,
             idempotency: self.idempotency.as_ref(),
-            part_of: None,
         }
     }
 }
@@ -45,7 +42,27 @@ pub struct NewSandbox {
     pub env: BTreeMap<String, String>,
     pub metadata: Metadata,
     pub shape: WantedShape,
+    pub policy: WantedPolicy,
     pub node: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+pub struct WantedPolicy {
+    pub checkpoint_interval: Option<Duration>,
+    pub idle_timeout: Option<Duration>,
+    pub idle_action: Option<IdleAction>,
+}
+
+impl WantedPolicy {
+    fn or(self, default: Policy) -> Policy {
+        Policy {
+            checkpoint_interval: self
+                .checkpoint_interval
+                .unwrap_or(default.checkpoint_interval),
+            idle_timeout: self.idle_timeout.unwrap_or(default.idle_timeout),
+            idle_action: self.idle_action.unwrap_or(default.idle_action),
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -130,46 +147,34 @@ impl Fleet {
         let mut spec = SandboxSpec {
             name: new.name.unwrap_or_else(|| id.to_string()),
             metadata: new.metadata,
+            policy: new.policy.or(inherited.policy),
             ..inherited
         };
         spec.env.extend(new.env);
-        let saved = head
-            .as_ref()
-            .filter(|_| !cold_boot)
-            .map(|head| head.fingerprint.clone());
-        let need = Need {
-            wanted: new.node.as_deref(),
-            usual: self.node(),
-            saved,
-            shape: spec.shape,
-            count: 1,
+        let need = need(id, &spec, head.as_ref(), new.node.as_deref(), cold_boot);
+        let node = self.placement.place(&need).await?;
+        let (head, by) = (head.map(|head| head.id), call.on(Some(&node)));
+        let create = Action::Create {
+            node: new.node,
+            cold_boot,
         };
-        let (node, memory) = self.place(need).await?;
-        self.set_aside(id, memory);
-        let head = head.map(|head| head.id);
         let submitted = self
             .catalog()
-            .submit_create(id, &spec, head, cold_boot, &call.on(&node))
+            .submit_create(id, &spec, head, &create, &by)
             .await;
         // A request that raced its own repeat has made no sandbox either.
         if submitted.is_err()
             || call.idempotency.is_some() && self.catalog().sandbox(id).await?.is_none()
         {
-            self.host.memory.collect(id);
+            self.placement.unplace(&node, id).await;
         }
         self.peers.call_on(&node);
         Ok(submitted?)
     }
 
-    fn set_aside(&self, sandbox: SandboxId, memory: Option<Reservation>) {
-        if let Some(memory) = memory {
-            self.host.memory.set_aside(sandbox, memory);
-        }
-    }
-
     pub(super) async fn release(&self, reference: &Reference) -> Result<Release, Failure> {
         self.templates.find(reference).await?.ok_or_else(|| {
-            match self.preparing.lock().as_deref() {
+            match self.admission.preparing.lock().as_deref() {
                 Some(progress) => Code::ServiceUnavailable
                     .because(format!("node {} is not ready: {progress}", self.node())),
                 None => Failure::not_found("template", reference).at("template"),
@@ -190,6 +195,7 @@ impl Fleet {
             template_digest: release.digest,
             env: BTreeMap::new(),
             metadata: Metadata::new(),
+            policy: self.options.policy,
         })
     }
 
@@ -210,125 +216,43 @@ impl Fleet {
             .spec)
     }
 
-    pub async fn submit(
+    /// What a start of the sandbox from its head, or else its template, asks of a node.
+    pub(super) async fn need(
         &self,
-        call: &Call,
-        id: SandboxId,
-        mut action: Action,
-    ) -> Result<OperationId, Failure> {
-        if let Some(earlier) = self
-            .catalog()
-            .replay(call.tenant, call.idempotency.as_ref())
-            .await?
-        {
-            return Ok(earlier);
-        }
-        // Behind other operations, the state that this one will meet is not known yet.
-        let queued = self.catalog().has_open_operations(id).await?;
-        let sandbox = self.sandbox(call.tenant, id).await?;
-        if !queued && !matches!(sandbox.state, State::Suspending | State::Restoring) {
-            decide(id, sandbox.state, &action)?;
-        }
-        let mut owner = sandbox.owner.as_deref();
-        if let Some(node) = owner
-            && !self.is_alive(node).await?
-        {
-            self.go_on_without(node, id, &action).await?;
-            owner = None;
-        }
-        // What a sandbox with an owner or a queue will be started from is not known yet either.
-        let head = sandbox.head.filter(|_| owner.is_none() && !queued);
-        let need = |wanted, saved, count| Need {
+        sandbox: &Sandbox,
+        wanted: Option<&str>,
+        cold_boot: bool,
+    ) -> Result<Need, Failure> {
+        let head = self.head(sandbox).await?;
+        Ok(need(
+            sandbox.id,
+            &sandbox.spec,
+            head.as_ref(),
             wanted,
-            usual: owner.unwrap_or(self.node()),
-            saved,
-            shape: sandbox.spec.shape,
-            count,
-        };
-        let node = match &action {
-            Action::Wake { node, cold_boot } if head.is_some() => {
-                let saved = self.fingerprint(head.filter(|_| !cold_boot)).await?;
-                let (node, memory) = self.place(need(node.as_deref(), saved, 1)).await?;
-                self.set_aside(id, memory);
-                node
-            }
-            Action::Wake {
-                node: Some(node), ..
-            } => self.place(need(Some(node), None, 0)).await?.0,
-            Action::Fork {
-                snapshot,
-                node,
-                count,
-            } => {
-                if let Some(snapshot) = *snapshot
-                    && self
-                        .snapshot(call.tenant, snapshot)
-                        .await
-                        .map_err(|failure| failure.at("snapshot"))?
-                        .sandbox
-                        != id
-                {
-                    return Err(Failure::invalid(
-                        "snapshot",
-                        format!("{snapshot} is not a snapshot of {id}"),
-                    ));
-                }
-                // The fork reserves again when it runs, for as many sandboxes as it then makes.
-                let saved = self.fingerprint(snapshot.or(head)).await?;
-                let (placed, _memory) = self.place(need(node.as_deref(), saved, *count)).await?;
-                action = Action::Fork {
-                    snapshot: *snapshot,
-                    node: Some(placed.clone()).filter(|_| node.is_some() || !queued),
-                    count: *count,
-                };
-                placed
-            }
-            _ => self.node().into(),
-        };
-        let operation = self.catalog().submit(id, &action, &call.on(&node)).await?;
-        self.peers.call_on(owner.unwrap_or(&node));
-        Ok(operation)
+            cold_boot,
+        ))
     }
 
-    /// Frees a sandbox from an owner that is down, if it is to be deleted. Anything else would
-    /// silently lose what the sandbox did after its newest snapshot.
-    pub(super) async fn go_on_without(
-        &self,
-        owner: &str,
-        id: SandboxId,
-        action: &Action,
-    ) -> Result<(), Failure> {
-        if *action != Action::Delete {
-            return Err(Code::ServiceUnavailable.because(format!(
-                "{id} is on node {owner}, which is down: start that node again, or create a sandbox from one of its snapshots"
-            )));
-        }
-        self.catalog()
-            .write_off(owner, Some(id), &format!("node {owner} is down"))
-            .await?;
-        Ok(())
-    }
-
-    async fn fingerprint(
-        &self,
-        snapshot: Option<SnapshotId>,
-    ) -> Result<Option<Fingerprint>, Failure> {
-        Ok(match snapshot {
-            Some(id) => self
-                .catalog()
-                .snapshot(id)
-                .await?
-                .map(|snapshot| snapshot.fingerprint),
+    pub(super) async fn head(&self, sandbox: &Sandbox) -> Result<Option<SnapshotRecord>, Failure> {
+        Ok(match sandbox.head {
+            Some(head) => self.catalog().snapshot(head).await?,
             None => None,
         })
     }
+}
 
-    async fn is_alive(&self, node: &str) -> Result<bool, Failure> {
-        Ok(node == self.node()
-            || self
-                .catalog()
-                .node(node)
-                .await?
-                .is_some_and(|found| found.alive))
+pub(super) fn need(
+    id: SandboxId,
+    spec: &SandboxSpec,
+    from: Option<&SnapshotRecord>,
+    wanted: Option<&str>,
+    cold_boot: bool,
+) -> Need {
+    let restored = from.filter(|from| !cold_boot && from.kind == SnapshotKind::Full);
+    Need {
+        saved: restored.map(|from| from.fingerprint.clone()),
+        cached_on: from.map(|from| from.node.clone()),
+        release: from.is_none().then(|| spec.template_digest.clone()),
+        ..Need::new(id, spec.shape, wanted)
     }
 }

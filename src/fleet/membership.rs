@@ -1,34 +1,39 @@
 //! Joining the fleet, keeping the lease, and leaving.
 
+use std::convert::Infallible;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use jiff::SignedDuration;
+use prometheus::IntCounter;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Fleet;
-use crate::catalog::Registration;
+use crate::catalog::{CatalogError, Joined};
 use crate::failure::{Code, Failure};
 use crate::ids::SandboxId;
+use crate::telemetry::register;
+use crate::vault::Lease;
 
-const LEASE: SignedDuration = SignedDuration::from_secs(15);
-const RENEW_EVERY: Duration = Duration::from_secs(3);
+const WATCH_EVERY: Duration = Duration::from_secs(1);
+const RENEW_AGAIN_AFTER: Duration = Duration::from_millis(500);
+const ENFORCE_EVERY: Duration = Duration::from_millis(100);
 
-pub struct Identity {
-    /// Stands for the node's data directory, which only one process can hold.
-    pub home: String,
-    /// Where other nodes reach it.
-    pub url: String,
-}
+static LAPSES: LazyLock<IntCounter> = LazyLock::new(|| {
+    register(IntCounter::new(
+        "thawbox_lease_lapses_total",
+        "Times that this node stopped its guests for want of its lease.",
+    ))
+});
+static FAILOVERS: LazyLock<IntCounter> = LazyLock::new(|| {
+    register(IntCounter::new(
+        "thawbox_failovers_total",
+        "Sandboxes whose node this one wrote off.",
+    ))
+});
 
 impl Fleet {
-    async fn lease(&self, period: SignedDuration) -> Result<bool, Failure> {
-        let (Identity { home, url }, fingerprints) = (&self.identity, &self.host.fingerprints());
-        let node = Registration {
-            name: self.node(),
-            home,
-            url,
-            fingerprints,
-        };
-        Ok(self.catalog().lease(&node, period).await?)
+    pub(super) fn lease(&self) -> &Lease {
+        &self.host.vault.lease
     }
 
     fn name_taken(&self) -> Failure {
@@ -40,59 +45,140 @@ impl Fleet {
 
     /// Takes the node's name, and accounts for whatever ran under it before.
     pub async fn join(&self) -> Result<(), Failure> {
+        LazyLock::force(&LAPSES);
+        LazyLock::force(&FAILOVERS);
         // A holder that died with its data directory stops renewing. One that lives does not.
-        let give_up_at = tokio::time::Instant::now() + LEASE.unsigned_abs() + RENEW_EVERY;
-        while !self.lease(LEASE).await? {
-            if tokio::time::Instant::now() > give_up_at {
+        let mut first_seen = None;
+        loop {
+            let beat = match self.lease().join(&self.admission.load(), true).await? {
+                Joined::Yes { lost, .. } => break report_lost(self.node(), &lost),
+                Joined::No(beat) => beat,
+            };
+            let (first, since) = first_seen.get_or_insert_with(|| {
+                tracing::info!("waiting for the lease on this node's name to end");
+                (beat.clone(), Instant::now())
+            });
+            if *first != beat {
                 return Err(self.name_taken());
             }
-            tracing::info!("waiting for the lease on this node's name to end");
-            tokio::time::sleep(RENEW_EVERY).await;
+            if since.elapsed() > beat.outlived_after() {
+                report_lost(
+                    self.node(),
+                    &self.catalog().write_off(&beat).await?.unwrap_or_default(),
+                );
+            } else {
+                sleep(WATCH_EVERY).await;
+            }
         }
-        self.write_off("stopped without saving it").await?;
         Ok(())
     }
 
+    /// Also tells the fleet of the node's load, and learns its mode.
+    pub(super) async fn renew(&self) -> Result<(), CatalogError> {
+        self.lease().renew(&self.admission.load()).await
+    }
+
     /// Returns only if another node has taken the name.
-    pub(super) async fn keep_lease(&self) -> Failure {
+    pub(super) async fn keep_lease(self: Arc<Self>) -> Failure {
         loop {
-            tokio::time::sleep(RENEW_EVERY).await;
-            match self.lease(LEASE).await {
-                Ok(true) => {}
+            let renewed = match self.renew().await {
+                Err(CatalogError::WrittenOff) => self.join_again().await,
+                renewed => renewed.map(|()| true),
+            };
+            let every = self.lease().renew_every();
+            match renewed {
+                Ok(true) => sleep(every).await,
                 Ok(false) => return self.name_taken(),
-                Err(failure) => tracing::warn!(error = %failure, "cannot renew the lease"),
+                Err(error) => {
+                    tracing::warn!(%error, "cannot renew the lease");
+                    sleep(every.min(RENEW_AGAIN_AFTER)).await;
+                }
             }
         }
     }
 
-    /// Suspends every sandbox within `patience`, gives up the name, and returns those that were not saved.
-    pub async fn leave(&self, patience: Duration) -> Result<Vec<SandboxId>, Failure> {
-        let draining = async { tokio::join!(self.sandboxes.drain(patience), self.pools.empty()).0 };
-        tokio::pin!(draining);
-        tokio::select! {
-            () = &mut draining => {}
-            _taken = self.keep_lease() => draining.await,
+    /// Says whether the name was free. What ran in the last term stays stopped until it is discarded.
+    async fn join_again(&self) -> Result<bool, CatalogError> {
+        tracing::error!("the fleet has written this node off, so it discards its sandboxes");
+        for stale in self.sandboxes.present() {
+            self.sandboxes.nudge(stale.sandbox);
         }
+        // Their pins are gone.
+        self.pools.empty().await;
+        let joined = self.lease().join(&self.admission.load(), false).await?;
+        Ok(matches!(joined, Joined::Yes { .. }))
+    }
+
+    /// Keeps guests stopped for as long as another node may have taken them over.
+    pub(super) async fn enforce_lease(self: Arc<Self>) -> Infallible {
+        let mut was_held = true;
+        loop {
+            let held = self.lease().is_held();
+            self.sandboxes.enforce_lease();
+            match (std::mem::replace(&mut was_held, held), held) {
+                (true, false) => {
+                    tracing::error!("the lease has lapsed, so this node's guests are stopped");
+                    LAPSES.inc();
+                }
+                (false, true) => tracing::info!("the lease is held again"),
+                _ => {}
+            }
+            sleep(ENFORCE_EVERY).await;
+        }
+    }
+
+    pub(super) async fn watch_others(self: Arc<Self>) -> Infallible {
+        loop {
+            match self.lease().watch_others().await {
+                Ok(written_off) => {
+                    for (node, lost) in written_off {
+                        tracing::error!(
+                            node,
+                            sandboxes = lost.len(),
+                            "wrote off a node that stopped answering"
+                        );
+                        report_lost(&node, &lost);
+                        self.peers.bell.notify_one();
+                    }
+                }
+                Err(error) => tracing::warn!(%error, "cannot watch the other nodes"),
+            }
+            sleep(WATCH_EVERY).await;
+        }
+    }
+
+    /// Moves or suspends every sandbox within `patience`, gives up the name, and returns those that were not saved.
+    pub async fn leave(self: &Arc<Self>, patience: Duration) -> Result<Vec<SandboxId>, Failure> {
+        let give_up_at = Instant::now() + patience;
+        self.admission.begin_leaving();
+        let mut duties = self.begin_duties();
+        let moving = timeout(patience / 2, self.evacuate_for_shutdown());
+        let _ = tokio::join!(moving, self.pools.empty());
+        let abandoned = self
+            .sandboxes
+            .drain(give_up_at.saturating_duration_since(Instant::now()))
+            .await;
+        self.keep_notes().await;
+        duties.shutdown().await;
         self.host.volumes.unmount();
-        // Whatever the catalog has under a name that was taken is the new holder's.
-        if !self.lease(LEASE).await? {
-            return Err(self.name_taken());
-        }
-        let unsaved = self.write_off("shut down before it could save it").await?;
-        self.lease(SignedDuration::ZERO).await?;
+        let unsaved = match self.lease().leave().await {
+            // They were accounted for then.
+            Err(CatalogError::WrittenOff) => Vec::new(),
+            Err(error) if !abandoned.is_empty() => {
+                tracing::error!(%error, "cannot tell the catalog that this node has left");
+                abandoned
+            }
+            unsaved => unsaved?,
+        };
+        report_lost(self.node(), &unsaved);
         self.catalog().close().await;
         Ok(unsaved)
     }
+}
 
-    async fn write_off(&self, what_happened: &str) -> Result<Vec<SandboxId>, Failure> {
-        let why = format!(
-            "node {} {what_happened}; what it did after its newest snapshot is lost",
-            self.node()
-        );
-        let lost = self.catalog().write_off(self.node(), None, &why).await?;
-        for sandbox in &lost {
-            tracing::error!(sandbox_id = %sandbox, "{why}");
-        }
-        Ok(lost)
+fn report_lost(node: &str, lost: &[SandboxId]) {
+    FAILOVERS.inc_by(lost.len() as u64);
+    for sandbox in lost {
+        tracing::error!(sandbox_id = %sandbox, node, "what it did after its newest snapshot is lost");
     }
 }

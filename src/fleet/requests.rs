@@ -4,47 +4,106 @@
 //! have a default. A node refuses a request that it does not know, and says why.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures::StreamExt;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Fleet;
+use crate::catalog::{Node, NodeStatus, Shape};
 use crate::failure::{Code, Failure};
-use crate::guest::protocol::AGENT_PORT;
-use crate::guest::{AgentError, Link, Use};
-use crate::ids::SandboxId;
+use crate::guest::{Link, Use};
+use crate::ids::{SandboxId, SnapshotId};
+use crate::store::{Image, Priority};
+use crate::units::MIB;
+use crate::vault::blocking;
+
+/// A migration goes on after this, while the fetch does too.
+pub(super) const PREFETCH_FOR: Duration = Duration::from_secs(20);
+/// More would push other guests' pages out of the cache.
+const PREFETCH_BYTES: u64 = 2048 * MIB;
+const TIDY_DEADLINE: Duration = Duration::from_secs(30);
+const TIDIED_AT_ONCE: usize = 32;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "kind", content = "with", rename_all = "snake_case")]
 pub enum PeerRequest {
     /// Operations may wait for the node.
     Ring,
+    /// An operator has changed its mode.
+    Heed,
+    /// It is to set memory aside, and answers with an offer.
+    Reserve { sandbox: SandboxId, shape: Shape },
+    /// Undoes that, and answers with its load.
+    Release { sandbox: SandboxId },
+    /// It is to bring a snapshot into its cache.
+    Prefetch { snapshot: SnapshotId },
+    /// It is to move off replaced roots, and drop the pins that it does not need.
+    Tidy,
 }
 
 impl Fleet {
     pub(super) async fn answer(self: &Arc<Self>, request: PeerRequest) -> Result<Value, Failure> {
         match request {
-            PeerRequest::Ring => {
-                self.peers.bell.notify_one();
-                Ok(Value::Null)
+            PeerRequest::Ring => self.peers.bell.notify_one(),
+            PeerRequest::Heed => self.renew().await?,
+            PeerRequest::Reserve { sandbox, shape } => {
+                return Ok(json!(self.admission.offer(sandbox, shape)));
             }
+            PeerRequest::Release { sandbox } => {
+                drop(self.host.memory.collect(sandbox));
+                return Ok(json!(self.admission.load()));
+            }
+            PeerRequest::Prefetch { snapshot } => self.prefetch(snapshot).await?,
+            PeerRequest::Tidy => self.host.vault.tidy().await?,
         }
+        Ok(Value::Null)
     }
 
     pub(super) async fn local_link(
         &self,
         sandbox: SandboxId,
-        _purpose: Use,
+        purpose: Use,
     ) -> Result<Box<dyn Link>, Failure> {
-        let network = self.sandboxes.network(sandbox);
-        let network = network.ok_or_else(|| {
-            Code::ServiceUnavailable.because(format!("{sandbox} has just left this node"))
-        })?;
-        Ok(Box::new(
-            network
-                .connect(AGENT_PORT)
-                .await
-                .map_err(AgentError::from)?,
-        ))
+        let left =
+            || Code::ServiceUnavailable.because(format!("{sandbox} has just left this node"));
+        self.sandboxes
+            .door(sandbox)
+            .ok_or_else(left)?
+            .enter(purpose)
+            .await
+    }
+
+    async fn prefetch(&self, snapshot: SnapshotId) -> Result<(), Failure> {
+        let snapshot = self.host.vault.open_snapshot(snapshot).await?;
+        let fetching = blocking(move || {
+            Priority::Checkpoint.apply(|| {
+                snapshot.prefetch_all(Image::Memory, PREFETCH_BYTES)?;
+                snapshot.prefetch_hot()
+            })
+        });
+        tokio::time::timeout(PREFETCH_FOR, fetching)
+            .await
+            .unwrap_or(Ok(()))
+    }
+
+    /// Has every node tidy its pins now. One that does not merely keeps some garbage for longer.
+    pub(super) async fn tidy_all(&self) -> Result<(), Failure> {
+        let mut nodes = self.catalog().present_nodes().await?;
+        nodes.retain(|node| node.status == NodeStatus::Up && node.name != self.node());
+        let ask = |node: Node| async move {
+            let tidying =
+                self.peers
+                    .ask::<IgnoredAny>(&node.name, &PeerRequest::Tidy, TIDY_DEADLINE);
+            if let Err(failure) = tidying.await {
+                tracing::warn!(node = node.name, error = %failure, "a node did not tidy its pins");
+            }
+        };
+        futures::stream::iter(nodes)
+            .for_each_concurrent(TIDIED_AT_ONCE, ask)
+            .await;
+        self.host.vault.tidy().await
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Fleet;
-use crate::catalog::{SnapshotRecord, Window};
+use crate::catalog::{SnapshotReason, SnapshotRecord, Window};
 use crate::failure::Failure;
 use crate::ids::{SandboxId, SnapshotId, TenantId};
 use crate::store::Snapshot;
@@ -24,17 +24,34 @@ impl Fleet {
         &self,
         tenant: TenantId,
         of: Option<SandboxId>,
+        reason: Option<SnapshotReason>,
         window: Window,
     ) -> Result<Vec<SnapshotRecord>, Failure> {
         if let Some(sandbox) = of {
             self.sandbox(tenant, sandbox).await?;
         }
-        Ok(self.catalog().snapshots(tenant, of, window).await?)
+        Ok(self.catalog().snapshots(tenant, of, reason, window).await?)
     }
 
     pub async fn delete_snapshot(&self, tenant: TenantId, id: SnapshotId) -> Result<(), Failure> {
         self.snapshot(tenant, id).await?;
-        Ok(self.catalog().delete_snapshot(id).await?)
+        self.catalog().delete_snapshot(id).await?;
+        self.keep_notes().await;
+        Ok(())
+    }
+
+    /// A snapshot with a label is never thinned, and outlives its sandbox.
+    pub async fn label_snapshot(
+        &self,
+        tenant: TenantId,
+        id: SnapshotId,
+        label: Option<String>,
+    ) -> Result<SnapshotRecord, Failure> {
+        self.snapshot(tenant, id).await?;
+        self.catalog().label_snapshot(id, label.as_deref()).await?;
+        let labelled = self.catalog().snapshot(id).await?;
+        self.keep_notes().await;
+        labelled.ok_or_else(|| Failure::not_found("snapshot", id))
     }
 
     pub async fn open_snapshot(
@@ -42,6 +59,7 @@ impl Fleet {
         tenant: TenantId,
         id: SnapshotId,
     ) -> Result<Arc<Snapshot>, Failure> {
-        self.host.open(self.snapshot(tenant, id).await?.root).await
+        self.snapshot(tenant, id).await?;
+        self.host.vault.open_snapshot(id).await
     }
 }

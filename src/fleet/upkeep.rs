@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use prometheus::IntGauge;
+use futures::FutureExt;
+use prometheus::{Gauge, IntGauge};
+use tokio::task::JoinSet;
 
 use super::Fleet;
 use crate::failure::{Code, Failure};
@@ -15,8 +17,8 @@ use crate::telemetry::register;
 use crate::template::{BASE, DEFAULT_SHAPE, Reference, base};
 use crate::volume::Claim;
 
-/// Another node's call makes this one look sooner.
-const LOOK_FOR_WORK_EVERY: Duration = Duration::from_secs(1);
+const THIN_EVERY: Duration = Duration::from_secs(3);
+const TIDY_EVERY: Duration = Duration::from_secs(10);
 const MEASURE_DISK_EVERY: Duration = Duration::from_millis(200);
 const FORGET_EVERY: Duration = Duration::from_secs(60);
 const PREPARE_AGAIN_AFTER: Duration = Duration::from_secs(2);
@@ -31,11 +33,45 @@ pub struct BaseSource {
 impl Fleet {
     /// Returns only when the node cannot go on.
     pub async fn run(self: &Arc<Self>, base: &BaseSource) -> Failure {
+        let mut duties = self.begin_duties();
+        duties.spawn(self.clone().watch_others().map(never));
+        duties.spawn(self.clone().drain_when_told().map(never));
+        duties.spawn(self.clone().repeat("tidy its pins", TIDY_EVERY, Self::tidy));
+        duties.spawn(
+            self.clone()
+                .repeat("thin snapshots", THIN_EVERY, Self::thin),
+        );
+        duties.spawn(self.clone().repeat(
+            "forget old idempotency keys",
+            FORGET_EVERY,
+            Self::forget,
+        ));
         tokio::select! {
-            failure = self.keep_lease() => failure,
+            Some(ended) = duties.join_next() => ended.unwrap_or_else(|panic| Code::Internal.because(panic)),
             Err(failure) = self.prepare(base) => failure,
-            never = self.dispatch() => match never {},
-            never = self.forget_old_requests() => match never {},
+        }
+    }
+
+    /// Those that go on while the node shuts down. Each has its own task, so that none can delay the lease.
+    pub(super) fn begin_duties(self: &Arc<Self>) -> JoinSet<Failure> {
+        let mut duties = JoinSet::new();
+        duties.spawn(self.clone().keep_lease());
+        duties.spawn(self.clone().enforce_lease().map(never));
+        duties.spawn(self.clone().dispatch().map(never));
+        duties
+    }
+
+    async fn repeat<F: Future<Output = Result<(), Failure>>>(
+        self: Arc<Self>,
+        what: &'static str,
+        every: Duration,
+        duty: impl Fn(Arc<Self>) -> F,
+    ) -> Failure {
+        loop {
+            if let Err(failure) = duty(self.clone()).await {
+                tracing::warn!(error = %failure, "cannot {what}");
+            }
+            tokio::time::sleep(every).await;
         }
     }
 
@@ -51,7 +87,9 @@ impl Fleet {
             }
             tokio::time::sleep(PREPARE_AGAIN_AFTER).await;
         }
-        *self.preparing.lock() = None;
+        *self.admission.preparing.lock() = None;
+        // Other nodes then place here at once. If this fails, the next renewal tells them.
+        let _ = self.renew().await;
         tracing::info!("ready");
         Ok(self.pools.keep().await)
     }
@@ -81,45 +119,34 @@ impl Fleet {
 
     fn report(&self, progress: &str) {
         tracing::info!("{progress}");
-        *self.preparing.lock() = Some(progress.into());
+        *self.admission.preparing.lock() = Some(progress.into());
     }
 
-    async fn dispatch(&self) -> Infallible {
-        loop {
-            if let Err(failure) = self.look_for_work().await {
-                tracing::warn!(error = %failure, "cannot look for work");
-            }
-            let _ = tokio::time::timeout(LOOK_FOR_WORK_EVERY, self.peers.bell.notified()).await;
-        }
-    }
-
-    async fn look_for_work(&self) -> Result<(), Failure> {
-        for (operation, owner) in self.catalog().stranded_operations().await? {
-            if owner != self.node()
-                && let Err(failure) = self
-                    .go_on_without(&owner, operation.sandbox, &operation.action)
-                    .await
-            {
-                self.catalog()
-                    .finish_operation(operation.id, &Err(failure))
-                    .await?;
-            }
-        }
-        let due = self.catalog().due_on(self.node()).await?;
+    async fn tidy(self: Arc<Self>) -> Result<(), Failure> {
+        // The task of a sandbox that was taken from this node discards its VM.
+        let present = self.sandboxes.present();
         let owned: HashSet<_> = self
             .catalog()
             .owned_by(self.node())
             .await?
             .into_iter()
             .collect();
-        // The task of a sandbox that was taken from this node discards its VM.
-        let taken = self
-            .sandboxes
-            .present()
-            .into_iter()
-            .filter(|sandbox| !owned.contains(sandbox));
-        for sandbox in due.into_iter().chain(taken) {
-            self.sandboxes.nudge(sandbox);
+        for stale in present.iter().filter(|here| !owned.contains(here)) {
+            self.sandboxes.nudge(stale.sandbox);
+        }
+        self.host.vault.tidy().await
+    }
+
+    async fn thin(self: Arc<Self>) -> Result<(), Failure> {
+        if self.catalog().claim_chore("thin", THIN_EVERY).await? {
+            self.catalog().thin().await?;
+        }
+        Ok(())
+    }
+
+    async fn forget(self: Arc<Self>) -> Result<(), Failure> {
+        if self.catalog().claim_chore("forget", FORGET_EVERY).await? {
+            self.catalog().forget_old_requests().await?;
         }
         Ok(())
     }
@@ -134,7 +161,13 @@ impl Fleet {
             "thawbox_unsaved_bytes",
             "Disk writes and captured memory that the bucket does not yet hold.",
         ));
+        let lag = register(Gauge::new(
+            "thawbox_checkpoint_lag_seconds",
+            "The most work that a sandbox with rolling checkpoints would lose with this node.",
+        ));
         loop {
+            let (now, since) = (jiff::Timestamp::now(), self.sandboxes.unsaved_since());
+            lag.set(now.duration_since(since.unwrap_or(now)).as_secs_f64());
             if self.host.make_room(Claim::Hoard).is_err() {
                 self.sandboxes.relieve_heaviest();
             }
@@ -144,13 +177,8 @@ impl Fleet {
             tokio::time::sleep(MEASURE_DISK_EVERY).await;
         }
     }
+}
 
-    async fn forget_old_requests(&self) -> Infallible {
-        loop {
-            if let Err(error) = self.catalog().forget_old_requests().await {
-                tracing::warn!(%error, "cannot forget old idempotency keys");
-            }
-            tokio::time::sleep(FORGET_EVERY).await;
-        }
-    }
+fn never(never: Infallible) -> Failure {
+    match never {}
 }

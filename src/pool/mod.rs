@@ -15,7 +15,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::catalog::{PoolKey, PoolSize, SandboxSpec};
+use crate::catalog::{PoolKey, PoolSize, SandboxSpec, Shape};
 use crate::sandbox::{Host, Machine};
 use crate::template::Templates;
 use demand::Demand;
@@ -126,6 +126,14 @@ impl Pools {
         self.changed.notify_one();
     }
 
+    /// The releases and shapes of which a VM is ready.
+    pub fn ready(&self) -> Vec<(String, Shape)> {
+        let pools = self.pools.lock();
+        let first =
+            |(key, pool): (&PoolKey, &Pool)| Some((pool.ready.first()?.digest.clone(), key.shape));
+        pools.iter().filter_map(first).collect()
+    }
+
     pub fn status(&self) -> Vec<PoolStatus> {
         let pools = self.pools.lock();
         let status = |(key, pool): (&PoolKey, &Pool)| PoolStatus {
@@ -139,10 +147,13 @@ impl Pools {
         pools.iter().map(status).collect()
     }
 
-    /// Ends every warm VM. Call it once [`Self::keep`] has been dropped.
+    /// Ends every warm VM. The pools fill again while [`Self::keep`] runs.
     pub async fn empty(&self) {
-        let pools = std::mem::take(&mut *self.pools.lock());
-        let warm = pools.into_values().flat_map(|pool| pool.ready);
-        futures::future::join_all(warm.map(|warm| warm.machine.stop())).await;
+        let mut stopping = Vec::new();
+        for pool in self.pools.lock().values_mut() {
+            stopping.extend(pool.ready.drain(..).map(|warm| warm.machine.stop()));
+            pool.count();
+        }
+        futures::future::join_all(stopping).await;
     }
 }

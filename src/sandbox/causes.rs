@@ -14,9 +14,17 @@ use crate::volume::NoRoom;
 impl From<CatalogError> for Failure {
     fn from(error: CatalogError) -> Self {
         let code = match error {
-            CatalogError::Sql(_) => Code::ServiceUnavailable,
-            CatalogError::Damaged { .. } | CatalogError::TooNew(_) => Code::Internal,
-            CatalogError::StaleOwner(_) | CatalogError::SnapshotInUse { .. } => Code::Conflict,
+            CatalogError::Unavailable(_)
+            | CatalogError::WrittenOff
+            | CatalogError::PacksGone(_) => Code::ServiceUnavailable,
+            CatalogError::Refused(_)
+            | CatalogError::Damaged { .. }
+            | CatalogError::TooNew(_)
+            | CatalogError::Unreleased => Code::Internal,
+            CatalogError::StaleOwner(_)
+            | CatalogError::StaleRun(_)
+            | CatalogError::SnapshotInUse { .. } => Code::Conflict,
+            CatalogError::Collected(_) => Code::NotFound,
             CatalogError::KeyReused => Code::IdempotencyConflict,
         };
         code.because(error)

@@ -1,7 +1,7 @@
 //! Which nodes can restore a snapshot, and what to say where one cannot.
 
 use super::host::Host;
-use crate::catalog::Node;
+use crate::catalog::{Node, NodeStatus};
 use crate::failure::{Code, Failure};
 use crate::vmm::{Fingerprint, Hypervisor};
 
@@ -25,7 +25,7 @@ impl Node {
             .unwrap_or_default();
         let fitting: Vec<_> = fleet
             .iter()
-            .filter(|node| node.alive && node.fits(saved))
+            .filter(|node| node.status == NodeStatus::Up && node.fits(saved))
             .map(|node| node.name.as_str())
             .collect();
         let fitting = if fitting.is_empty() {
@@ -42,14 +42,6 @@ impl Node {
 }
 
 impl Host {
-    pub fn fingerprints(&self) -> Vec<Fingerprint> {
-        self.hypervisors
-            .all()
-            .iter()
-            .map(|hypervisor| hypervisor.fingerprint().clone())
-            .collect()
-    }
-
     pub async fn hypervisor_for(&self, saved: &Fingerprint) -> Result<&dyn Hypervisor, Failure> {
         let fits = |hypervisor: &&std::sync::Arc<dyn Hypervisor>| {
             hypervisor.fingerprint().misfit(saved).is_none()
@@ -57,7 +49,7 @@ impl Host {
         if let Some(hypervisor) = self.hypervisors.all().iter().find(fits) {
             return Ok(&**hypervisor);
         }
-        let fleet = self.catalog.nodes().await?;
+        let fleet = self.catalog.present_nodes().await?;
         let this = fleet.iter().find(|node| node.name == self.node);
         Err(this.map_or_else(
             || Failure::not_found("node", &self.node),

@@ -1,18 +1,19 @@
 //! Forking: one snapshot, and a new sandbox created from it for each copy.
 //!
-//! A fork makes all its copies or none: the catalog deletes those of one that fails.
+//! A fork makes all its copies or none: the catalog deletes those of one that fails. Once they
+//! are submitted, any node can see it to its end.
 
 use std::time::Duration;
 
-use super::memory::Reservation;
+use super::saving::Saving;
 use super::state::ForkPoint;
-use super::steps::outcome;
+use super::steps::{Progress, outcome};
 use super::task::Task;
-use crate::catalog::{Operation, Outcome, Sandbox, SandboxSpec, SnapshotReason, Submission};
+use crate::catalog::{Operation, Outcome, Replica, Run, Sandbox, SnapshotReason, SnapshotRecord};
 use crate::failure::{Code, Failure};
-use crate::ids::{SandboxId, SnapshotId};
+use crate::ids::OperationId;
 
-/// The parent's other operations wait meanwhile, so a node that has died must not hold them for ever.
+/// The parent's other operations wait meanwhile, so a copy that hangs must not hold them for ever.
 const COPY_DEADLINE: Duration = Duration::from_secs(300);
 
 impl Task {
@@ -21,72 +22,59 @@ impl Task {
         parent: &Sandbox,
         operation: &Operation,
         from: ForkPoint,
-        count: u32,
-        node: Option<&str>,
-    ) -> Result<Outcome, Failure> {
-        let node = node.unwrap_or(&self.node.host.node).to_owned();
-        let here = node == self.node.host.node;
-        let memory = here
-            .then(|| self.node.host.memory.reserve(parent.spec.shape, count))
-            .transpose()?;
-        let snapshot = match from {
-            ForkPoint::Now => self.save(parent, SnapshotReason::Fork, None).await?,
-            ForkPoint::Head => self.head(parent).await?,
-            ForkPoint::Snapshot(id) => self.stored(id).await?,
+        copies: &[Replica],
+        wanted: Option<&str>,
+    ) -> Result<Progress, Failure> {
+        let (snapshot, creates) = self
+            .submit_copies(parent, operation, from, copies, wanted)
+            .await?;
+        for copy in copies {
+            self.node.surroundings.call_on(&copy.node);
+        }
+        let waiting = self.await_copies(creates);
+        let Some(started) = self.node.draining.run_until_cancelled(waiting).await else {
+            let leaving = Code::ServiceUnavailable.because("its node is shutting down");
+            self.catalog().pass_on(Run::of(operation), &leaving).await?;
+            return Ok(Progress::Requeued);
         };
-        let by = Submission {
-            tenant: parent.tenant,
-            request_id: &operation.request_id,
-            node: &node,
-            idempotency: None,
-            part_of: Some(operation.id),
-        };
-
-        let copying = self.copy(parent, snapshot.id, count, memory, &by);
-        let interrupted = || Err(Code::ServiceUnavailable.because("the node is shutting down"));
-        let forks = self
-            .node
-            .draining
-            .run_until_cancelled(copying)
-            .await
-            .unwrap_or_else(interrupted)?;
-        Ok(Outcome {
-            forks,
+        started?;
+        Ok(Progress::Done(Outcome {
+            forks: copies.iter().map(|copy| copy.id).collect(),
             ..outcome(parent.state, Some(&snapshot))
-        })
+        }))
     }
 
-    async fn copy(
-        &self,
+    async fn submit_copies(
+        &mut self,
         parent: &Sandbox,
-        snapshot: SnapshotId,
-        count: u32,
-        mut memory: Option<Reservation>,
-        by: &Submission<'_>,
-    ) -> Result<Vec<SandboxId>, Failure> {
-        let (mut forks, mut creates) = (Vec::new(), Vec::new());
-        for _ in 0..count {
-            let id = SandboxId::generate();
-            let spec = SandboxSpec {
-                name: id.to_string(),
-                ..parent.spec.clone()
-            };
-            if let Some(memory) = &mut memory {
-                self.node.host.memory.set_aside(id, memory.split_off());
-            }
-            creates.push(
-                self.catalog()
-                    .submit_create(id, &spec, Some(snapshot), false, by)
-                    .await?,
-            );
-            forks.push(id);
+        operation: &Operation,
+        from: ForkPoint,
+        copies: &[Replica],
+        wanted: Option<&str>,
+    ) -> Result<(SnapshotRecord, Vec<OperationId>), Failure> {
+        let catalog = &self.catalog().clone();
+        let submitted = || catalog.insist(|| catalog.copies_of(operation.id));
+        if let Some((snapshot, creates)) = submitted().await? {
+            return Ok((self.stored(snapshot).await?, creates));
         }
-        self.node.surroundings.call_on(by.node);
+        let snapshot = match from {
+            ForkPoint::Now => self.save(parent, Saving::new(SnapshotReason::Fork)).await?,
+            ForkPoint::Head => self.head(parent).await?,
+            ForkPoint::Snapshot(id) => SnapshotRecord {
+                added_bytes: 0,
+                ..self.stored(id).await?
+            },
+        };
+        catalog
+            .insist(|| catalog.submit_copies(operation, snapshot.id, copies, wanted))
+            .await?;
+        let creates = submitted().await?.map(|(_, creates)| creates);
+        Ok((snapshot, creates.unwrap_or_default()))
+    }
+
+    async fn await_copies(&self, creates: Vec<OperationId>) -> Result<(), Failure> {
         for create in creates {
-            let late = || {
-                Err(Code::ServiceUnavailable
-                    .because(format!("node {} did not start a copy in time", by.node)))
-            };
+            let late = || Err(Code::ServiceUnavailable.because("a copy did not start in time"));
             let ended = self
                 .catalog()
                 .await_operation(create, COPY_DEADLINE)
@@ -95,6 +83,6 @@ impl Task {
                 .and_then(|create| create.outcome)
                 .unwrap_or_else(late)?;
         }
-        Ok(forks)
+        Ok(())
     }
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use prometheus::IntGauge;
 
-use crate::catalog::Shape;
+use crate::catalog::{Load, Shape};
 use crate::failure::{Code, Failure};
 use crate::ids::SandboxId;
 use crate::units::MIB;
@@ -36,8 +36,12 @@ struct Ledger {
 
 pub struct Reservation {
     mib: u64,
-    mib_each: u64,
     ledger: Arc<Ledger>,
+}
+
+/// The most that a VM of this shape can use, under a hypervisor that needs `extra_mib` for each.
+pub fn footprint_mib(shape: Shape, extra_mib: u32) -> u64 {
+    u64::from(shape.memory_mib + memory_overhead_mib(shape.memory_mib, shape.vcpu) + extra_mib)
 }
 
 impl Memory {
@@ -61,18 +65,24 @@ impl Memory {
         }
     }
 
-    /// The most that a VM of this shape can use.
     pub fn footprint_mib(&self, shape: Shape) -> u64 {
-        u64::from(
-            shape.memory_mib + memory_overhead_mib(shape.memory_mib, shape.vcpu) + self.extra_mib,
-        )
+        footprint_mib(shape, self.extra_mib)
     }
 
-    /// Reserves for `count` VMs, or for none.
-    pub fn reserve(&self, shape: Shape, count: u32) -> Result<Reservation, Failure> {
+    /// Its part of what the node tells the fleet.
+    pub fn load(&self) -> Load {
         self.forget_unclaimed();
-        let mib_each = self.footprint_mib(shape);
-        let mib = mib_each * u64::from(count);
+        Load {
+            capacity_mib: self.capacity_mib,
+            reserved_mib: *self.ledger.reserved_mib.lock(),
+            extra_mib: self.extra_mib,
+            ..Load::default()
+        }
+    }
+
+    pub fn reserve(&self, shape: Shape) -> Result<Reservation, Failure> {
+        self.forget_unclaimed();
+        let mib = self.footprint_mib(shape);
         let mut reserved = self.ledger.reserved_mib.lock();
         let free = self.capacity_mib - *reserved;
         if mib > free {
@@ -85,7 +95,6 @@ impl Memory {
         self.ledger.show(*reserved);
         Ok(Reservation {
             mib,
-            mib_each,
             ledger: self.ledger.clone(),
         })
     }
@@ -124,19 +133,6 @@ impl Ledger {
     }
 }
 
-impl Reservation {
-    /// Takes one VM's share out of a reservation for several.
-    pub fn split_off(&mut self) -> Self {
-        let mib = self.mib.min(self.mib_each);
-        self.mib -= mib;
-        Self {
-            mib,
-            mib_each: self.mib_each,
-            ledger: self.ledger.clone(),
-        }
-    }
-}
-
 impl Drop for Reservation {
     fn drop(&mut self) {
         let mut reserved = self.ledger.reserved_mib.lock();
@@ -160,19 +156,18 @@ mod tests {
     }
 
     #[test]
-    fn what_is_set_aside_or_split_off_stays_reserved_until_it_is_dropped() {
-        let (memory, sandbox) = (room_for(3, || false), SandboxId::generate());
-        let mut two = memory.reserve(SHAPE, 2).unwrap();
+    fn what_is_set_aside_stays_reserved_until_it_is_dropped() {
+        let (memory, sandbox) = (room_for(2, || false), SandboxId::generate());
+        let held = memory.reserve(SHAPE).unwrap();
+        memory.set_aside(sandbox, memory.reserve(SHAPE).unwrap());
         assert_eq!(
-            memory.reserve(SHAPE, 2).err().unwrap().code,
+            memory.reserve(SHAPE).err().unwrap().code,
             Code::CapacityUnavailable
         );
-        memory.set_aside(sandbox, two.split_off());
+        drop(held);
         assert_eq!(memory.spare_mib(), memory.footprint_mib(SHAPE));
-        drop(two);
-        assert_eq!(memory.spare_mib(), 2 * memory.footprint_mib(SHAPE));
         drop(memory.collect(sandbox).unwrap());
-        assert!(memory.reserve(SHAPE, 3).is_ok());
+        assert_eq!(memory.load().reserved_mib, 0);
     }
 
     #[test]

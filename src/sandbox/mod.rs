@@ -9,20 +9,30 @@
 //! ```
 
 mod causes;
+mod door;
 mod fit;
 mod fork;
 mod host;
 pub mod host_memory;
 mod machine;
 mod memory;
+mod metrics;
+mod migration;
 mod registry;
+mod retention;
+mod routine;
+mod saving;
 mod start;
 mod state;
 mod steps;
+mod surroundings;
 mod task;
 
-pub use host::{Author, Contents, Host, blocking};
+pub use crate::vault::blocking;
+pub use host::Host;
 pub use machine::{Machine, Purpose};
-pub use memory::{Memory, Reservation};
-pub use registry::{Sandboxes, Surroundings};
-pub use state::decide;
+pub use memory::{Memory, footprint_mib};
+pub use registry::Sandboxes;
+pub use retention::{DEFAULT_RETENTION, Retention};
+pub use state::{Step, decide};
+pub use surroundings::{Need, Surroundings};

@@ -3,21 +3,20 @@
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
-use async_trait::async_trait;
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use prometheus::{IntGaugeVec, opts};
 use tokio::sync::{Notify, Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::door::Door;
 use super::host::Host;
-use super::machine::{Machine, Unsaved, WORTH_SPILLING};
-use super::task;
-use crate::catalog::{SandboxSpec, State};
-use crate::failure::Failure;
-use crate::ids::{OperationId, SandboxId};
-use crate::net::Namespace;
-use crate::store::RootId;
+use super::machine::{Brake, Unsaved, WORTH_SPILLING};
+use super::surroundings::Surroundings;
+use super::{metrics, task};
+use crate::catalog::{Ownership, State};
+use crate::ids::SandboxId;
 use crate::telemetry::register;
 
 static SANDBOXES: LazyLock<IntGaugeVec> = LazyLock::new(|| {
@@ -27,33 +26,17 @@ static SANDBOXES: LazyLock<IntGaugeVec> = LazyLock::new(|| {
     ))
 });
 
-/// What a sandbox needs from the modules above it.
-#[async_trait]
-pub trait Surroundings: Send + Sync {
-    /// The sandbox's template, booted for its shape on this node's hypervisor.
-    async fn booted_template(
-        &self,
-        spec: &SandboxSpec,
-        operation: OperationId,
-    ) -> Result<RootId, Failure>;
-
-    /// A paused VM of the sandbox's template and shape, if one is ready.
-    fn warm_machine(&self, spec: &SandboxSpec) -> Option<Machine>;
-
-    /// Says that a sandbox has started or stopped here, which changes what pools need and may have.
-    fn population_changed(&self);
-
-    /// Tells `node` that operations wait for it.
-    fn call_on(&self, node: &str);
-}
-
 /// What others may see of a sandbox that has a VM.
 #[derive(Clone)]
 pub(super) struct Presence {
     pub state: State,
     /// Stopped for want of disk space.
     pub held: bool,
-    pub network: Arc<Namespace>,
+    pub ownership: Ownership,
+    /// The moment after which it may have changed, if it makes rolling checkpoints.
+    pub unsaved_since: Option<Timestamp>,
+    pub door: Arc<Door>,
+    pub brake: Arc<Brake>,
     pub unsaved: Arc<Unsaved>,
 }
 
@@ -78,7 +61,8 @@ pub struct Sandboxes {
 
 impl Sandboxes {
     pub fn new(host: Arc<Host>, surroundings: Box<dyn Surroundings>) -> Arc<Self> {
-        LazyLock::force(&task::PRESSURE_PAUSES);
+        LazyLock::force(&metrics::PRESSURE_PAUSES);
+        LazyLock::force(&metrics::SNAPSHOTS);
         for state in [State::Running, State::Paused] {
             SANDBOXES.with_label_values(&[state.to_string()]).set(0);
         }
@@ -142,21 +126,32 @@ impl Sandboxes {
     }
 
     /// The sandboxes that have a VM here.
-    pub fn present(&self) -> Vec<SandboxId> {
-        self.presences().into_iter().map(|(id, _)| id).collect()
+    pub fn present(&self) -> Vec<Ownership> {
+        self.presences()
+            .iter()
+            .map(|(_, presence)| presence.ownership)
+            .collect()
     }
 
     /// The way to a guest that has been handed over.
-    pub fn network(&self, id: SandboxId) -> Option<Arc<Namespace>> {
-        Some(
-            self.entries
-                .lock()
-                .get(&id)?
-                .presence
-                .as_ref()?
-                .network
-                .clone(),
-        )
+    pub fn door(&self, id: SandboxId) -> Option<Arc<Door>> {
+        let entries = self.entries.lock();
+        Some(entries.get(&id)?.presence.as_ref()?.door.clone())
+    }
+
+    /// Stops the guests that may have a newer copy elsewhere, and lets the others go on.
+    pub fn enforce_lease(&self) {
+        for (_, presence) in self.presences() {
+            presence.brake.set_lease_lapsed(!presence.door.is_leased());
+        }
+    }
+
+    /// The oldest moment to which a failover would now send a sandbox that makes rolling checkpoints.
+    pub fn unsaved_since(&self) -> Option<Timestamp> {
+        self.presences()
+            .iter()
+            .filter_map(|(_, presence)| presence.unsaved_since)
+            .min()
     }
 
     pub fn unsaved_bytes(&self) -> u64 {
@@ -195,16 +190,14 @@ impl Sandboxes {
         self.draining.is_cancelled()
     }
 
-    /// Suspends every sandbox, trying again until `patience` runs out, and then ends the rest.
-    pub async fn drain(&self, patience: std::time::Duration) {
+    /// Suspends every sandbox, trying again until `patience` runs out. Then it ends the rest, and returns them.
+    pub async fn drain(&self, patience: std::time::Duration) -> Vec<SandboxId> {
         self.draining.cancel();
         self.tasks.close();
-        if tokio::time::timeout(patience, self.tasks.wait())
-            .await
-            .is_err()
-        {
-            self.abandoned.cancel();
-            self.tasks.wait().await;
-        }
+        let _ = tokio::time::timeout(patience, self.tasks.wait()).await;
+        let left = self.presences().into_iter().map(|(id, _)| id).collect();
+        self.abandoned.cancel();
+        self.tasks.wait().await;
+        left
     }
 }

@@ -1,94 +1,175 @@
 //! Gives a sandbox a VM on this node: from a pool, a template or a snapshot.
+//!
+//! An operation that this node cannot serve goes back to the fleet, unless it asked for this node.
 
-use super::host::Author;
+use jiff::Timestamp;
+
+use super::door::Door;
 use super::machine::Machine;
 use super::memory::Reservation;
-use super::task::{Live, Task, insist};
-use crate::catalog::{Outcome, Sandbox, Setback, SetbackReason, State};
-use crate::failure::Failure;
+use super::routine::Routine;
+use super::steps::Progress;
+use super::task::{Live, Task};
+use crate::catalog::{
+    Action, Operation, Ownership, Run, Sandbox, Setback, SetbackReason, SnapshotKind,
+    SnapshotRecord, State, Term,
+};
+use crate::failure::{Code, Failure};
 use crate::ids::OperationId;
+use crate::vault::Author;
+use crate::vmm::Hypervisor;
 use crate::volume::Claim;
 
+/// After this many starts an operation fails instead of going on to another node.
+const MOST_ATTEMPTS: u32 = 5;
+
+/// What a VM begins as.
+enum Source<'a> {
+    Template,
+    Disk(&'a SnapshotRecord),
+    Memory(&'a SnapshotRecord, &'a dyn Hypervisor),
+}
+
 impl Task {
-    /// `memory` is there if this node took the request, and reserved it then.
+    /// `memory` is there if this node set it aside when it was chosen.
     pub async fn start(
         &mut self,
         record: &Sandbox,
-        operation: OperationId,
+        operation: &Operation,
+        term: Term,
         cold_boot: bool,
         memory: Option<Reservation>,
-    ) -> Result<Outcome, Failure> {
+    ) -> Result<Progress, Failure> {
         let host = self.node.host.clone();
-        let state = if record.state == State::Creating {
-            State::Creating
-        } else {
-            State::Restoring
-        };
-        let emulated = host.hypervisors.preferred().emulated();
-        let ownership = insist(|| {
-            host.catalog
-                .take(record.ownership(), &host.node, state, emulated)
-        })
-        .await?;
-        let starting = async {
-            host.make_room(Claim::Growth)?;
-            let memory = memory.map_or_else(|| host.memory.reserve(record.spec.shape, 1), Ok)?;
-            let author = Author {
-                key: host.catalog.data_key(record.tenant).await?,
-                tenant: record.tenant.to_string(),
-                sandbox: self.id.to_string(),
-                generation: ownership.generation,
-            };
-            let machine = match record.head {
-                Some(_) => self.start_head(record, author, cold_boot).await?,
-                None => self.start_template(record, author, operation).await?,
-            };
-            Ok::<_, Failure>(Live {
-                machine,
-                memory,
-                ownership,
-                state: State::Running,
-                held: false,
-            })
-        };
-        match starting.await {
-            Ok(live) => {
-                self.live = Some(live);
-                let running = self.enter(State::Running).await;
-                self.node.surroundings.population_changed();
-                running
-            }
-            Err(failure) => {
-                let setback = Setback {
-                    reason: SetbackReason::StartFailed,
-                    message: failure.to_string(),
-                };
-                insist(|| host.catalog.give_up(ownership, &setback)).await?;
-                Err(failure)
-            }
+        let (catalog, wanted) = (&host.catalog, operation.action.wanted_node());
+        if wanted.is_some_and(|wanted| wanted != host.node) {
+            let elsewhere = Code::ServiceUnavailable.because("it is for another node");
+            return self.pass_on(operation, &elsewhere).await;
         }
+        let may_pass_on = wanted.is_none() && operation.attempt < MOST_ATTEMPTS;
+        let head = match record.head {
+            Some(_) => Some(self.head(record).await?),
+            None => None,
+        };
+        let admitting = async {
+            let source = match &head {
+                None => Source::Template,
+                Some(head) if cold_boot || head.kind == SnapshotKind::Disk => Source::Disk(head),
+                Some(head) => Source::Memory(head, host.hypervisor_for(&head.fingerprint).await?),
+            };
+            host.make_room(Claim::Growth)?;
+            let reserve = || {
+                self.node
+                    .surroundings
+                    .admit()
+                    .and_then(|()| host.memory.reserve(record.spec.shape))
+            };
+            Ok::<_, Failure>((source, memory.map_or_else(reserve, Ok)?))
+        };
+        let (source, memory) = match admitting.await {
+            Ok(admitted) => admitted,
+            Err(refusal) if may_pass_on => return self.pass_on(operation, &refusal).await,
+            Err(refusal) => return Err(refusal),
+        };
+
+        let (emulated, boots) = (
+            host.hypervisors.preferred().emulated(),
+            matches!(source, Source::Disk(_)),
+        );
+        let take = || catalog.take(record.ownership(), Run::of(operation), emulated, boots);
+        let ownership = catalog.insist(take).await?;
+        let unasked = matches!(operation.action, Action::Arrive { .. } | Action::Recover);
+        let paused = unasked
+            && record
+                .setback
+                .as_ref()
+                .is_some_and(|setback| setback.paused);
+        let machine = match self
+            .start_machine(record, ownership, operation.id, source, paused)
+            .await
+        {
+            Ok(machine) => machine,
+            Err(failure) => {
+                drop(memory);
+                // A sandbox that the fleet has suspended stays the fleet's to wake, until that seems hopeless.
+                let hopeful = record.is_moving() && operation.attempt < MOST_ATTEMPTS
+                    || failure.code.is_retryable() && (record.is_moving() || record.wakes_on_use());
+                let setback =
+                    (!hopeful).then(|| Setback::new(SetbackReason::StartFailed, &failure));
+                catalog
+                    .insist(|| catalog.give_back(ownership, setback.as_ref()))
+                    .await?;
+                if record.is_moving() && may_pass_on {
+                    return self.pass_on(operation, &failure).await;
+                }
+                return Err(failure);
+            }
+        };
+        let state = if paused {
+            State::Paused
+        } else {
+            State::Running
+        };
+        self.live = Some(Live {
+            door: Door::new(machine.network(), host.vault.lease.clone(), term),
+            routine: Routine::new(self.id, record.spec.policy),
+            durable_at: Timestamp::now(),
+            is_durable: false,
+            machine,
+            memory,
+            ownership,
+            state,
+            held: false,
+        });
+        let announced = self.announce().await;
+        self.node.surroundings.population_changed();
+        announced?;
+        self.report(record, state, &operation.action).await
     }
 
-    async fn start_head(
+    async fn pass_on(&self, operation: &Operation, why: &Failure) -> Result<Progress, Failure> {
+        tracing::info!(error = %why, "leaving the operation to another node");
+        let catalog = self.catalog();
+        catalog
+            .insist(|| catalog.pass_on(Run::of(operation), why))
+            .await?;
+        self.node.surroundings.call_on(&self.node.host.node);
+        Ok(Progress::Requeued)
+    }
+
+    async fn start_machine(
         &self,
         record: &Sandbox,
-        author: Author,
-        cold_boot: bool,
+        ownership: Ownership,
+        operation: OperationId,
+        source: Source<'_>,
+        paused: bool,
     ) -> Result<Machine, Failure> {
-        let (host, head) = (&self.node.host, self.head(record).await?);
-        let _turn = self.node.starts.acquire().await;
-        if cold_boot {
-            return Machine::boot(host, author, head.shape, host.open(head.root).await?).await;
+        let (host, shape) = (&self.node.host, record.spec.shape);
+        let author = self.author(record, ownership).await?;
+        let mut machine = match source {
+            Source::Template => self.start_template(record, author, operation).await?,
+            Source::Disk(head) => {
+                let _turn = self.node.starts.acquire().await;
+                Machine::boot(
+                    host,
+                    author,
+                    shape,
+                    host.vault.open_snapshot(head.id).await?,
+                )
+                .await?
+            }
+            Source::Memory(head, hypervisor) => {
+                let _turn = self.node.starts.acquire().await;
+                let snapshot = host.vault.open_snapshot(head.id).await?;
+                Machine::restore(host, hypervisor, author, shape, snapshot).await?
+            }
+        };
+        if paused && let Err(failure) = machine.sync_and_pause().await {
+            machine.stop().await;
+            return Err(failure);
         }
-        let hypervisor = host.hypervisor_for(&head.fingerprint).await?;
-        Machine::restore(
-            host,
-            hypervisor,
-            author,
-            head.shape,
-            host.open(head.root).await?,
-        )
-        .await
+        Ok(machine)
     }
 
     async fn start_template(
@@ -108,13 +189,10 @@ impl Task {
             .booted_template(&record.spec, operation)
             .await?;
         let _turn = self.node.starts.acquire().await;
-        Machine::restore(
-            host,
-            &**host.hypervisors.preferred(),
-            author,
-            record.spec.shape,
-            host.open(root).await?,
-        )
-        .await
+        let (hypervisor, booted) = (
+            host.hypervisors.preferred(),
+            host.vault.open_root(root).await?,
+        );
+        Machine::restore(host, &**hypervisor, author, record.spec.shape, booted).await
     }
 }

@@ -2,15 +2,26 @@
 //!
 //! A step that fails leaves the sandbox as it found it.
 
-use jiff::Timestamp;
-use serde_json::json;
-
-use super::machine::Purpose;
+use super::saving::Saving;
 use super::state::{Step, decide};
 use super::task::{Live, Task};
-use crate::catalog::{Action, Operation, Outcome, Sandbox, SnapshotReason, SnapshotRecord, State};
+use crate::catalog::{
+    Action, Departure, Operation, Outcome, Run, Sandbox, Sequel, SnapshotReason, SnapshotRecord,
+    State, Term,
+};
 use crate::failure::{Code, Failure};
 use crate::ids::SnapshotId;
+
+/// How far an operation has come on this node.
+pub(super) enum Progress {
+    Done(Outcome),
+    /// It is back in its queue, for this node or another to go on with.
+    Requeued,
+}
+
+pub(super) fn done(state: State, snapshot: Option<&SnapshotRecord>) -> Progress {
+    Progress::Done(outcome(state, snapshot))
+}
 
 pub(super) fn outcome(state: State, snapshot: Option<&SnapshotRecord>) -> Outcome {
     Outcome {
@@ -23,190 +34,132 @@ pub(super) fn outcome(state: State, snapshot: Option<&SnapshotRecord>) -> Outcom
 }
 
 impl Task {
-    pub async fn perform(&mut self, operation: &Operation) -> Result<Outcome, Failure> {
+    /// `term` is the one in which the operation started.
+    pub async fn perform(
+        &mut self,
+        operation: &Operation,
+        term: Term,
+    ) -> Result<Progress, Failure> {
         let memory = self.node.host.memory.collect(self.id);
         let record = self.record().await?;
-        let step = decide(self.id, record.state, &operation.action)?;
-        if let Action::Wake {
-            node: Some(wanted), ..
-        } = &operation.action
-            && *wanted != self.node.host.node
-        {
-            let why = record.owner.map_or("that node is gone".into(), |owner| {
-                format!("it is on {owner}; suspend it first")
-            });
-            return Err(Code::FailedPrecondition
-                .because(format!("cannot wake {} on {wanted}: {why}", self.id)));
-        }
-        match step {
-            Step::AlreadyDone if record.state == State::Suspended => {
-                Ok(outcome(record.state, Some(&self.head(&record).await?)))
+        match decide(&record, &operation.action)? {
+            Step::AlreadyDone => self.report(&record, record.state, &operation.action).await,
+            Step::Start { cold_boot } => {
+                self.start(&record, operation, term, cold_boot, memory)
+                    .await
             }
-            Step::AlreadyDone => Ok(outcome(record.state, None)),
-            Step::Start { cold_boot } => self.start(&record, operation.id, cold_boot, memory).await,
             Step::Pause => {
-                self.live()?.machine.pause().await?;
+                self.live()?.machine.sync_and_pause().await?;
                 self.enter(State::Paused).await
             }
             Step::Resume => {
-                self.live()?.machine.resume().await?;
+                let live = self.live()?;
+                if std::mem::take(&mut live.is_durable) {
+                    live.durable_at = jiff::Timestamp::now();
+                }
+                live.machine.resume().await?;
                 self.enter(State::Running).await
             }
             Step::CaptureAndRelease => {
-                let snapshot = self.save(&record, SnapshotReason::Suspend, None).await?;
-                Ok(outcome(State::Suspended, Some(&snapshot)))
+                let snapshot = self.suspend(&record, None).await?;
+                Ok(done(State::Suspended, Some(&snapshot)))
             }
-            Step::Capture { label } => {
-                let snapshot = self
-                    .save(&record, SnapshotReason::Checkpoint, label)
-                    .await?;
-                Ok(outcome(record.state, Some(&snapshot)))
+            Step::StaySuspended => {
+                self.catalog().stay_suspended(record.ownership()).await?;
+                self.report(&record, record.state, &operation.action).await
             }
-            Step::KeepHead { label } => {
-                let snapshot = SnapshotRecord {
-                    id: SnapshotId::generate(),
-                    sandbox: self.id,
-                    reason: SnapshotReason::Checkpoint,
-                    label: label.map(String::from),
-                    created_at: Timestamp::now(),
-                    deleted: false,
-                    ..self.head(&record).await?
+            Step::Checkpoint { kind, label } => {
+                let saving = Saving {
+                    kind,
+                    label,
+                    ..Saving::new(SnapshotReason::Checkpoint)
                 };
-                self.catalog()
-                    .commit_snapshot(record.ownership(), &snapshot, None)
-                    .await?;
-                Ok(outcome(record.state, Some(&snapshot)))
+                Ok(done(record.state, Some(&self.save(&record, saving).await?)))
             }
-            Step::Fork { from, count, node } => {
-                self.fork(&record, operation, from, count, node).await
+            Step::Fork { from, copies, node } => {
+                self.fork(&record, operation, from, copies, node).await
             }
+            Step::Rollback(snapshot) => self.roll_back(&record, operation, snapshot).await,
+            Step::Migrate(node) => self.migrate(&record, operation, node).await,
+            Step::Evacuate => self.evacuate(&record, operation).await,
             Step::Delete => {
-                self.catalog().delete_sandbox(record.ownership()).await?;
+                let catalog = self.catalog();
+                catalog
+                    .insist(|| catalog.delete_sandbox(record.ownership()))
+                    .await?;
                 self.stop().await;
-                Ok(outcome(State::Deleted, None))
+                Ok(done(State::Deleted, None))
             }
         }
     }
 
-    fn live(&mut self) -> Result<&mut Live, Failure> {
+    /// The outcome of an action that made no snapshot just now.
+    pub async fn report(
+        &self,
+        record: &Sandbox,
+        state: State,
+        action: &Action,
+    ) -> Result<Progress, Failure> {
+        let snapshot = match action {
+            Action::RolledBack { checkpoint } => Some(self.stored(*checkpoint).await?),
+            _ if state == State::Suspended => Some(self.head(record).await?),
+            _ => None,
+        };
+        Ok(done(state, snapshot.as_ref()))
+    }
+
+    /// Checkpoints the sandbox and moves its head in one commit. The operation then goes on as a start.
+    async fn roll_back(
+        &mut self,
+        record: &Sandbox,
+        operation: &Operation,
+        to: SnapshotId,
+    ) -> Result<Progress, Failure> {
+        let mut saving = Saving::new(SnapshotReason::Rollback);
+        saving.departure = Some(Departure {
+            setback: None,
+            back_to: Some(to),
+            sequel: Some(Sequel {
+                run: Run::of(operation),
+                action: Action::RolledBack {
+                    checkpoint: saving.id,
+                },
+                node: self.node.host.node.clone(),
+            }),
+        });
+        self.save(record, saving).await?;
+        Ok(Progress::Requeued)
+    }
+
+    pub fn live(&mut self) -> Result<&mut Live, Failure> {
         let id = self.id;
         self.live
             .as_mut()
             .ok_or_else(|| Code::Conflict.because(format!("{id} has no VM on this node")))
     }
 
-    pub async fn enter(&mut self, state: State) -> Result<Outcome, Failure> {
+    async fn enter(&mut self, state: State) -> Result<Progress, Failure> {
         self.live()?.state = state;
         self.announce().await?;
-        Ok(outcome(state, None))
+        Ok(done(state, None))
     }
 
     /// The snapshot that the sandbox would wake from. It is already stored, so using it adds nothing.
     pub async fn head(&self, record: &Sandbox) -> Result<SnapshotRecord, Failure> {
-        self.stored(
-            record
-                .head
-                .ok_or_else(|| Failure::not_found("snapshot of", self.id))?,
-        )
-        .await
+        let head = record
+            .head
+            .ok_or_else(|| Failure::not_found("snapshot of", self.id))?;
+        Ok(SnapshotRecord {
+            added_bytes: 0,
+            ..self.stored(head).await?
+        })
     }
 
     pub async fn stored(&self, id: SnapshotId) -> Result<SnapshotRecord, Failure> {
         let snapshot = self
             .catalog()
-            .snapshot(id)
-            .await?
-            .ok_or_else(|| Failure::not_found("snapshot", id))?;
-        Ok(SnapshotRecord {
-            added_bytes: 0,
-            ..snapshot
-        })
-    }
-
-    /// Makes a durable snapshot. After a suspend's, and only then, the VM is gone.
-    pub async fn save(
-        &mut self,
-        record: &Sandbox,
-        reason: SnapshotReason,
-        label: Option<&str>,
-    ) -> Result<SnapshotRecord, Failure> {
-        self.live()?.machine.make_room_to_capture().await?;
-        if reason != SnapshotReason::Suspend {
-            return self.capture_and_commit(record, reason, label).await;
-        }
-        self.catalog()
-            .set_state(record.ownership(), State::Suspending, None)
+            .insist(|| self.catalog().snapshot(id))
             .await?;
-        let saved = self.capture_and_commit(record, reason, label).await;
-        match saved {
-            Ok(_) => self.stop().await,
-            Err(_) => self.announce().await?,
-        }
-        saved
-    }
-
-    async fn capture_and_commit(
-        &mut self,
-        record: &Sandbox,
-        reason: SnapshotReason,
-        label: Option<&str>,
-    ) -> Result<SnapshotRecord, Failure> {
-        let host = self.node.host.clone();
-        let Live {
-            machine,
-            ownership,
-            state,
-            ..
-        } = self.live()?;
-        let (running, leaving) = (*state == State::Running, reason == SnapshotReason::Suspend);
-        // Even if it is paused: a resume that was given up on may have taken effect since.
-        machine.settle(running && leaving).await?;
-        let capture = machine.capture().await;
-        // A guest that is leaving must do nothing that its snapshot lacks. Any other need not wait for the upload.
-        if running && !leaving {
-            machine.resume().await?;
-        }
-        let committing = async {
-            let (id, fingerprint) = (SnapshotId::generate(), machine.fingerprint().clone());
-            let attributes = json!({
-                "kind": reason,
-                "snapshot": id,
-                "label": label,
-                "shape": record.spec.shape,
-                "fingerprint": fingerprint,
-                "template": record.spec.template,
-                "template_digest": record.spec.template_digest,
-            });
-            let purpose = if leaving {
-                Purpose::Wake
-            } else {
-                Purpose::Keep
-            };
-            let (written, upload) = machine.upload(capture?, purpose, attributes).await?;
-            let snapshot = SnapshotRecord {
-                id,
-                tenant: record.tenant,
-                sandbox: record.id,
-                shape: record.spec.shape,
-                root: written.snapshot.root(),
-                reason,
-                label: label.map(String::from),
-                fingerprint,
-                logical_bytes: written.logical_bytes,
-                added_bytes: written.added_bytes,
-                created_at: Timestamp::now(),
-                deleted: false,
-            };
-            host.catalog
-                .commit_snapshot(*ownership, &snapshot, Some(&upload))
-                .await?;
-            machine.committed(written.snapshot);
-            Ok(snapshot)
-        };
-        let committed = committing.await;
-        if running && leaving && committed.is_err() {
-            machine.resume().await?;
-        }
-        committed
+        snapshot.ok_or_else(|| Failure::not_found("snapshot", id))
     }
 }

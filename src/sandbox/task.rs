@@ -1,62 +1,44 @@
 //! The task that owns one sandbox on this node.
 //!
 //! It alone touches the sandbox's VM. It runs the sandbox's operations in order,
-//! and between them watches for a dead VM, a full disk and the node's shutdown.
+//! and between them keeps its routine, and watches for a dead VM, a full disk and the node's shutdown.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
-use prometheus::{HistogramVec, IntCounter, IntCounterVec, histogram_opts, opts};
+use jiff::Timestamp;
 use tokio::sync::{Notify, mpsc};
 use tracing::Instrument;
 
+use super::door::Door;
 use super::machine::Machine;
 use super::memory::Reservation;
+use super::metrics::{PRESSURE_PAUSES, observe};
 use super::registry::{Presence, Sandboxes};
+use super::routine::Routine;
+use super::steps::Progress;
 use crate::catalog::{
-    Catalog, CatalogError, Operation, Ownership, Sandbox, Setback, SetbackReason, SnapshotReason,
-    State,
+    Action, Catalog, Operation, Ownership, Run, Sandbox, Setback, SetbackReason, State, Term,
 };
-use crate::failure::Failure;
+use crate::failure::{Code, Failure};
 use crate::ids::SandboxId;
-use crate::telemetry::register;
 use crate::volume::Claim;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
-
-static OPERATIONS: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    register(IntCounterVec::new(
-        opts!("thawbox_operations_total", "Operations that ended here."),
-        &["kind", "state"],
-    ))
-});
-static OPERATION_SECONDS: LazyLock<HistogramVec> = LazyLock::new(|| {
-    let buckets = vec![
-        0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 180.0,
-    ];
-    register(HistogramVec::new(
-        histogram_opts!(
-            "thawbox_operation_seconds",
-            "How long operations ran.",
-            buckets
-        ),
-        &["kind"],
-    ))
-});
-pub(super) static PRESSURE_PAUSES: LazyLock<IntCounter> = LazyLock::new(|| {
-    register(IntCounter::new(
-        "thawbox_pressure_pauses_total",
-        "Sandboxes paused for want of disk space.",
-    ))
-});
 
 /// A sandbox that has a VM here.
 pub(super) struct Live {
     pub machine: Machine,
     pub memory: Reservation,
     pub ownership: Ownership,
+    pub door: Arc<Door>,
+    pub routine: Routine,
+    /// Nothing that it did before this moment can be lost.
+    pub durable_at: Timestamp,
+    /// Whether it has not run since then.
+    pub is_durable: bool,
     /// Running or paused, as its tenant last asked.
     pub state: State,
     /// Stopped for want of disk space.
@@ -67,6 +49,7 @@ pub(super) struct Task {
     pub node: Arc<Sandboxes>,
     pub id: SandboxId,
     pub live: Option<Live>,
+    run: Option<Run>,
 }
 
 pub(super) async fn run(
@@ -79,6 +62,7 @@ pub(super) async fn run(
         node: node.clone(),
         id,
         live: None,
+        run: None,
     };
     let supervised = async {
         loop {
@@ -87,13 +71,7 @@ pub(super) async fn run(
                 Some(Ok(())) if node.is_draining() || node.retire(id, &mut nudged) => return,
                 Some(Ok(())) => {}
                 None => return task.stop().await,
-                // Without this, the catalog would wait for ever for a task that is gone.
-                Some(Err(_panic)) => {
-                    task.stop().await;
-                    let why = "its node met an internal error";
-                    let _ = insist(|| node.host.catalog.write_off(&node.host.node, Some(id), why))
-                        .await;
-                }
+                Some(Err(_panic)) => task.account_for_panic().await,
             }
         }
     };
@@ -109,9 +87,11 @@ impl Task {
 
     /// Returns once the sandbox has neither a VM nor work here.
     async fn serve(&mut self, nudged: &mut mpsc::Receiver<()>, relieve: &Notify) {
-        let node = self.node.clone();
+        let (node, mut look) = (self.node.clone(), true);
         loop {
-            if let Err(failure) = self.run_operations().await {
+            if std::mem::replace(&mut look, true)
+                && let Err(failure) = self.run_operations().await
+            {
                 tracing::error!(error = %failure, "cannot run the sandbox's operations");
             }
             let Some(live) = &self.live else { return };
@@ -122,20 +102,26 @@ impl Task {
                 _ = nudged.recv() => {}
                 () = relieve.notified() => self.relieve().await,
                 () = tokio::time::sleep(RETRY_AFTER), if live.held => self.relieve().await,
+                chore = live.routine.next(&live.door) => {
+                    self.do_chore(chore).await;
+                    self.publish();
+                    // A delete for idleness is an operation, and a sandbox that has left may have more.
+                    look = self.live.as_ref().is_none_or(|live| !live.door.is_open());
+                }
             }
         }
     }
 
     async fn run_operations(&mut self) -> Result<(), Failure> {
         let node = self.node.clone();
-        self.record().await?;
-        while !node.is_draining()
-            && let Some(operation) = node
-                .host
-                .catalog
-                .start_next(self.id, &node.host.node)
-                .await?
-        {
+        if self.live.is_some() {
+            self.record().await?;
+        }
+        while !node.is_draining() {
+            let term = node.host.vault.lease.term()?;
+            let Some(operation) = node.host.catalog.start_next(self.id, &term).await? else {
+                break;
+            };
             let span = tracing::error_span!(
                 parent: None,
                 "operation",
@@ -143,44 +129,82 @@ impl Task {
                 operation_id = %operation.id,
                 request_id = operation.request_id,
             );
-            self.run_operation(&operation).instrument(span).await?;
+            self.run_operation(&operation, term)
+                .instrument(span)
+                .await?;
         }
         Ok(())
     }
 
-    async fn run_operation(&mut self, operation: &Operation) -> Result<(), Failure> {
-        let (began, kind) = (Instant::now(), operation.action.kind());
+    async fn run_operation(&mut self, operation: &Operation, term: Term) -> Result<(), Failure> {
+        let (began, run) = (Instant::now(), Run::of(operation));
+        self.run = Some(run);
         self.release_hold().await;
-        let outcome = self.perform(operation).await;
-        let seconds = began.elapsed().as_secs_f64();
-        match &outcome {
-            Ok(outcome) => tracing::info!(
-                kind,
-                seconds,
-                added_bytes = outcome.added_bytes,
-                "operation succeeded"
-            ),
-            Err(failure) => tracing::warn!(kind, seconds, error = %failure, "operation failed"),
+        let progress = self.perform(operation, term).await;
+        if let Some(live) = &mut self.live {
+            live.door.set_open(true);
+            live.door.touch();
         }
-        OPERATIONS
-            .with_label_values(&[
-                kind,
-                if outcome.is_ok() {
-                    "succeeded"
-                } else {
-                    "failed"
-                },
-            ])
-            .inc();
-        OPERATION_SECONDS
-            .with_label_values(&[kind])
-            .observe(seconds);
-        Ok(insist(|| self.catalog().finish_operation(operation.id, &outcome)).await?)
+        self.publish();
+        let outcome = match progress {
+            Ok(Progress::Requeued) => return Ok(()),
+            Ok(Progress::Done(outcome)) => Ok(outcome),
+            Err(failure) => Err(failure),
+        };
+        let surroundings = &self.node.surroundings;
+        match (&operation.action, &outcome) {
+            (Action::Fork { copies, .. }, Err(_)) => {
+                let mut unplacing = Vec::new();
+                for copy in copies {
+                    unplacing.push(surroundings.unplace(&copy.node, copy.id));
+                }
+                futures::future::join_all(unplacing).await;
+            }
+            (Action::Delete | Action::RolledBack { .. }, _) => surroundings.keep_notes().await,
+            // It shares its root with the head.
+            (Action::Checkpoint { .. }, Ok(_)) if self.live.is_none() => {
+                surroundings.keep_notes().await
+            }
+            _ => {}
+        }
+        observe(operation.action.kind(), began.elapsed(), &outcome);
+        let catalog = self.catalog();
+        catalog
+            .insist(|| catalog.finish_operation(run, &outcome))
+            .await?;
+        if self.live.is_none() {
+            // Its next operation may have no node.
+            surroundings.call_on(&self.node.host.node);
+        }
+        Ok(())
+    }
+
+    /// Without this, the catalog would wait for ever for a task that is gone.
+    async fn account_for_panic(&mut self) {
+        const WHY: &str = "its node met an internal error";
+        self.stop().await;
+        let catalog = &self.catalog().clone();
+        if let Some(run) = self.run.take() {
+            let failed = Err(Code::Internal.because(WHY));
+            let _ = catalog
+                .insist(|| catalog.finish_operation(run, &failed))
+                .await;
+        }
+        if let Ok(record) = self.record().await
+            && record.owner.as_ref() == Some(&self.node.host.node)
+        {
+            let setback = Setback::new(SetbackReason::RuntimeLost, WHY);
+            let _ = catalog
+                .insist(|| catalog.give_up(record.ownership(), &setback))
+                .await;
+        }
     }
 
     /// The sandbox as the catalog has it. A VM that the catalog no longer gives to this node is discarded.
     pub async fn record(&mut self) -> Result<Sandbox, Failure> {
-        let record = insist(|| self.catalog().sandbox(self.id))
+        let record = self
+            .catalog()
+            .insist(|| self.catalog().sandbox(self.id))
             .await?
             .ok_or_else(|| Failure::not_found("sandbox", self.id))?;
         if self
@@ -194,10 +218,26 @@ impl Task {
         Ok(record)
     }
 
-    /// Tells the rest of the node, and then the catalog, what state the VM is in.
+    /// Tells the rest of the node what state the VM is in.
+    fn publish(&self) {
+        let Some(live) = &self.live else { return };
+        let presence = Presence {
+            state: live.state,
+            held: live.held,
+            ownership: live.ownership,
+            unsaved_since: Some(live.durable_at)
+                .filter(|_| live.routine.rolls() && !live.is_durable),
+            door: live.door.clone(),
+            brake: live.machine.brake(),
+            unsaved: live.machine.unsaved(),
+        };
+        self.node.publish(self.id, Some(presence));
+    }
+
+    /// Tells the catalog too.
     pub async fn announce(&self) -> Result<(), Failure> {
+        self.publish();
         let Some(Live {
-            machine,
             ownership,
             state,
             held,
@@ -206,34 +246,29 @@ impl Task {
         else {
             return Ok(());
         };
-        let presence = Presence {
-            state: *state,
-            held: *held,
-            network: machine.network(),
-            unsaved: machine.unsaved(),
-        };
-        self.node.publish(self.id, Some(presence));
-        let setback = (*held && *state == State::Running).then(|| Setback {
-            reason: SetbackReason::DiskPressure,
-            message:
-                "its node is short of disk space; it goes on once its writes are in the bucket"
-                    .into(),
+        let setback = (*held && *state == State::Running).then(|| {
+            let why =
+                "its node is short of disk space; it goes on once its writes are in the bucket";
+            Setback::new(SetbackReason::DiskPressure, why)
         });
-        let state = if *held { State::Paused } else { *state };
-        Ok(insist(|| {
-            self.catalog()
-                .set_state(*ownership, state, setback.as_ref())
-        })
-        .await?)
+        let (catalog, state) = (self.catalog(), if *held { State::Paused } else { *state });
+        Ok(catalog
+            .insist(|| catalog.set_state(*ownership, state, setback.as_ref()))
+            .await?)
     }
 
     pub async fn stop(&mut self) {
-        self.node.publish(self.id, None);
-        if let Some(live) = self.live.take() {
-            live.machine.stop().await;
-            drop(live.memory);
+        if self.stop_vm().await.map(drop).is_some() {
             self.node.surroundings.population_changed();
         }
+    }
+
+    /// Returns the memory that the VM had.
+    pub async fn stop_vm(&mut self) -> Option<Reservation> {
+        self.node.publish(self.id, None);
+        let live = self.live.take()?;
+        live.machine.stop().await;
+        Some(live.memory)
     }
 
     async fn lose(&mut self, how: String) {
@@ -244,19 +279,21 @@ impl Task {
         self.stop().await;
         let message =
             format!("its VM died, and what it did after its newest snapshot is lost: {how}");
-        let setback = Setback {
-            reason: SetbackReason::RuntimeLost,
-            message,
-        };
+        let setback = Setback::new(SetbackReason::RuntimeLost, message);
         // This fails only if the sandbox was already taken from this node.
-        let _ = insist(|| self.catalog().give_up(ownership, &setback)).await;
+        let _ = self
+            .catalog()
+            .insist(|| self.catalog().give_up(ownership, &setback))
+            .await;
     }
 
     async fn save_for_shutdown(&mut self) {
         self.release_hold().await;
         let saving = async {
             let record = self.record().await?;
-            self.save(&record, SnapshotReason::Suspend, None).await
+            let why = format!("node {} shut down", self.node.host.node);
+            self.suspend(&record, Some(Setback::new(SetbackReason::NodeStopped, why)))
+                .await
         };
         match saving.await {
             Ok(snapshot) => tracing::info!(snapshot_id = %snapshot.id, "suspended for shutdown"),
@@ -289,7 +326,7 @@ impl Task {
             return;
         };
         live.held = held;
-        live.machine.set_frozen(held);
+        live.machine.brake().set_held(held);
         if held {
             tracing::warn!(
                 unsaved_bytes = live.machine.unsaved().bytes(),
@@ -299,18 +336,5 @@ impl Task {
         }
         // This fails only if the sandbox was taken from this node, which the next `record` finds.
         let _ = self.announce().await;
-    }
-}
-
-/// Repeats a call on the catalog whose failure would leave it at odds with what has already happened.
-pub(super) async fn insist<T, F: Future<Output = Result<T, CatalogError>>>(
-    write: impl Fn() -> F,
-) -> Result<T, CatalogError> {
-    loop {
-        match write().await {
-            Err(error @ CatalogError::Sql(_)) => tracing::warn!(%error, "waiting for the catalog"),
-            settled => return settled,
-        }
-        tokio::time::sleep(RETRY_AFTER).await;
     }
 }

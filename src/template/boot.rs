@@ -9,13 +9,14 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::{DEFAULT_USER, Templates};
-use crate::catalog::{Release, Shape};
+use crate::catalog::{Release, Shape, Upload};
 use crate::failure::{Code, Failure};
 use crate::guest::Event;
 use crate::guest::protocol::ProcessSpec;
 use crate::ids::{ProcessId, SandboxId};
-use crate::sandbox::{Author, Contents, Machine, Purpose};
+use crate::sandbox::{Machine, Purpose};
 use crate::store::{RootId, Snapshot};
+use crate::vault::{Author, Contents};
 
 /// Leaves the programs that most sandboxes start with in the guest's page cache, which all of them share.
 const WARM_UP: &str = "python3 -c 'import json, os'; sync";
@@ -38,21 +39,22 @@ impl Templates {
             "shape": shape,
             "fingerprint": host.hypervisors.preferred().fingerprint(),
         });
-        let disk = host.open(release.root).await?;
+        let disk = host.vault.open_root(release.root).await?;
 
         let mut machine = Machine::boot(host, author.clone(), shape, disk).await?;
         let saving = async {
             run(&machine, WARM_UP).await?;
             machine.pause().await?;
             let capture = machine.capture().await?;
-            machine
-                .upload(capture, Purpose::Keep, attributes.clone())
-                .await
+            let contents = Contents {
+                attributes: attributes.clone(),
+                ..machine.contents(capture, Purpose::Keep)
+            };
+            host.vault.write_interim(&author, contents).await
         };
         let saved = saving.await;
         machine.stop().await;
-        let (booted, upload) = saved?;
-        host.catalog.commit_upload(&upload).await?;
+        let booted = saved?;
 
         let trial = self
             .rehearse(release, shape, booted.snapshot.clone())
@@ -68,18 +70,23 @@ impl Templates {
             attributes,
             ..Contents::default()
         };
-        let (written, upload) = host.write(&author, contents).await?;
-        host.catalog
-            .add_boot(&release.digest, variant, written.snapshot.root(), &upload)
-            .await?;
-        Ok(written.snapshot.root())
+        let commit = |upload: Upload| async move {
+            host.catalog
+                .add_boot(&release.digest, variant, upload.root, &upload)
+                .await
+        };
+        let written = host.vault.write(&author, contents, commit).await?;
+        // Another node's may have come first, and then nothing keeps this one.
+        let recorded = host.catalog.boot(&release.digest, variant).await?;
+        Ok(recorded.unwrap_or(written.snapshot.root()))
     }
 
     /// A paused VM of the release that has run one command, so that the next finds its pages in memory.
     pub async fn warm(&self, release: &Release, shape: Shape) -> Result<Machine, Failure> {
         let booted = self
             .host
-            .open(self.booted(release, shape, async {}).await?)
+            .vault
+            .open_root(self.booted(release, shape, async {}).await?)
             .await?;
         self.rehearse(release, shape, booted).await
     }

@@ -14,12 +14,13 @@ use serde_json::json;
 
 pub use reference::Reference;
 
-use crate::catalog::{Release, Shape};
+use crate::catalog::{Release, Shape, Upload};
 use crate::failure::{Code, Failure};
 
-use crate::sandbox::{Author, Contents, Host};
+use crate::sandbox::Host;
 use crate::store::{FileSource, Image, PageSource, RootId};
 use crate::units::MIB;
+use crate::vault::{Author, Contents};
 use reference::{LATEST, Version};
 
 pub const BASE: &str = "base";
@@ -75,28 +76,30 @@ impl Templates {
                 Arc::new(source) as Arc<dyn PageSource + Send>,
             ));
         }
-        let (written, upload) = self.host.write(&self.author(name), contents).await?;
-        let root = written.snapshot.root();
-        let disk_mib = written
-            .snapshot
-            .image_len(Image::Disk)
-            .unwrap_or(0)
-            .div_ceil(MIB);
-        let release = Release {
-            name: name.into(),
+        let disk = contents
+            .images
+            .iter()
+            .find(|(image, ..)| *image == Image::Disk);
+        let disk_mib = disk.map_or(0, |(_, len, _)| len.div_ceil(MIB));
+        let commit = |upload: Upload| async move {
             // A root never changes and its id is never reused, so the id stands for its content.
-            digest: format!(
-                "sha256:{}",
-                hex::encode(digest(&SHA256, root.to_string().as_bytes()))
-            ),
-            root,
-            disk_mib: disk_mib.try_into().unwrap_or(u32::MAX),
+            let digest = digest(&SHA256, upload.root.to_string().as_bytes());
+            let release = Release {
+                name: name.into(),
+                digest: format!("sha256:{}", hex::encode(digest)),
+                root: upload.root,
+                disk_mib: disk_mib.try_into().unwrap_or(u32::MAX),
+            };
+            self.host
+                .catalog
+                .add_release(&release, LATEST, &upload)
+                .await
         };
-        Ok(self
-            .host
-            .catalog
-            .add_release(&release, LATEST, &upload)
-            .await?)
+        self.host
+            .vault
+            .write(&self.author(name), contents, commit)
+            .await?;
+        Ok(())
     }
 
     /// The release, booted for `shape` as this node would. If that has yet to be done, `before_boot` is awaited first.
@@ -140,7 +143,7 @@ impl Templates {
 
     fn author(&self, name: &str) -> Author {
         Author {
-            key: self.host.platform_key,
+            key: self.host.vault.platform_key,
             tenant: String::new(),
             sandbox: name.into(),
             generation: 0,

@@ -27,8 +27,8 @@ pub use space::{Claim, NoRoom, Space};
 use crate::store::{Image, PageIndex, RootId, Snapshot, StoreError};
 use served::{Content, Files, Served};
 
-/// How many memory files stay open after their last VM, so that the next
-/// restore of a template finds its pages in the kernel's cache.
+/// How many templates' memory files stay open after their last VM, so that the next restore
+/// finds its pages in the kernel's cache. A sandbox's would keep its root from being collected.
 const RECENT_MEMORY_FILES: usize = 8;
 
 pub struct Volumes {
@@ -73,11 +73,17 @@ impl Volumes {
     pub fn memory(&self, snapshot: &Arc<Snapshot>) -> Arc<Volume> {
         let mut memory = self.memory.lock();
         if let Some(volume) = memory.open.get(&snapshot.root()).and_then(Weak::upgrade) {
+            // The file's first reader may be a stale VM, whose hold on the root the fleet has dropped.
+            if let Content::Memory(served) = &volume.served.content {
+                served.rebind(snapshot);
+            }
             return volume;
         }
         let volume = Arc::new(self.serve(Content::Memory(snapshot.clone())));
-        memory.recent.push_front(volume.clone());
-        memory.recent.truncate(RECENT_MEMORY_FILES);
+        if snapshot.meta().tenant.is_empty() {
+            memory.recent.push_front(volume.clone());
+            memory.recent.truncate(RECENT_MEMORY_FILES);
+        }
         memory.open.retain(|_, other| other.strong_count() > 0);
         memory.open.insert(snapshot.root(), Arc::downgrade(&volume));
         volume

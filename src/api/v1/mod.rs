@@ -42,6 +42,8 @@ pub fn routes() -> (Router<Arc<Fleet>>, utoipa::openapi::OpenApi) {
         routes!(operations::wake),
         routes!(operations::checkpoint),
         routes!(operations::fork),
+        routes!(operations::rollback),
+        routes!(operations::migrate),
         routes!(operations::get),
         routes!(commands::exec),
         routes!(commands::start),

@@ -11,7 +11,7 @@ use utoipa::{IntoParams, PartialSchema, ToSchema};
 use super::{Nothing, limits};
 use crate::api::extract::{Patience, Posted};
 use crate::api::{Node, Result};
-use crate::catalog::{self, Action, Caller, Outcome, State};
+use crate::catalog::{self, Action, Caller, Outcome, SnapshotKind, State};
 use crate::failure::{Code, Failure};
 use crate::fleet::{Call, Fleet};
 use crate::ids::{OperationId, SandboxId, SnapshotId};
@@ -136,7 +136,11 @@ fn result(sandbox_id: SandboxId, action: &Action, outcome: Outcome) -> Operation
         Action::Suspend => "suspend",
         Action::Wake { .. } => "wake",
         Action::Checkpoint { .. } => "checkpoint",
+        Action::Rollback { .. } | Action::RolledBack { .. } => "rollback",
+        Action::Migrate { .. } | Action::Evacuate { .. } | Action::Arrive { .. } => "migrate",
+        Action::Recover => "recover",
         Action::Delete => "delete",
+        Action::Unknown => "unknown",
         Action::Fork { .. } => {
             let results = forks
                 .iter()
@@ -161,7 +165,8 @@ fn result(sandbox_id: SandboxId, action: &Action, outcome: Outcome) -> Operation
 impl From<catalog::Operation> for Operation {
     fn from(operation: catalog::Operation) -> Self {
         let (state, outcome, failure) = match operation.outcome {
-            None if operation.started_at.is_none() => (OperationState::Queued, None, None),
+            // One that has passed to another node is still under way.
+            None if operation.attempt == 0 => (OperationState::Queued, None, None),
             None => (OperationState::Running, None, None),
             Some(Ok(outcome)) => (OperationState::Succeeded, Some(outcome), None),
             Some(Err(failure)) => (OperationState::Failed, None, Some(failure)),
@@ -296,7 +301,8 @@ pub async fn wake(
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CheckpointSandbox {
-    /// Only `full`.
+    /// `full`, the default, or `disk`, which leaves out memory and processes.
+    #[schema(value_type = Option<SnapshotKind>)]
     kind: Option<String>,
     label: Option<String>,
 }
@@ -310,19 +316,53 @@ pub async fn checkpoint(
     patience: Patience,
     Posted(call, body): Posted<CheckpointSandbox>,
 ) -> Result<Accepted> {
-    if body.kind.is_some_and(|kind| kind != "full") {
-        return Err(Failure::invalid("kind", "this release supports only `full`").into());
-    }
-    submit(
-        &fleet,
-        &call,
-        id,
-        Action::Checkpoint {
-            label: limits::name("label", body.label)?,
-        },
-        patience,
-    )
-    .await
+    let kind = body
+        .kind
+        .map_or(Ok(SnapshotKind::Full), |kind| kind.parse());
+    let action = Action::Checkpoint {
+        kind: kind.map_err(|_| Failure::invalid("kind", "expected `full` or `disk`"))?,
+        label: limits::name("label", body.label)?,
+    };
+    submit(&fleet, &call, id, action, patience).await
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RollbackSandbox {
+    /// One of the sandbox's own.
+    snapshot: SnapshotId,
+}
+
+/// Checkpoint a sandbox, and then run it from an earlier snapshot
+#[utoipa::path(post, path = "/v1/sandboxes/{id}:rollback", operation_id = "rollback_sandbox",
+    params(("id" = SandboxId, Path), LifecycleHeaders), request_body = RollbackSandbox, responses((status = 202, body = Accepted)))]
+pub async fn rollback(
+    fleet: Node,
+    id: SandboxId,
+    patience: Patience,
+    Posted(call, RollbackSandbox { snapshot }): Posted<RollbackSandbox>,
+) -> Result<Accepted> {
+    submit(&fleet, &call, id, Action::Rollback { snapshot }, patience).await
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct MigrateSandbox {
+    /// By default, the fleet chooses.
+    node: Option<String>,
+}
+
+/// Move a sandbox to another node while it runs
+#[utoipa::path(post, path = "/v1/sandboxes/{id}:migrate", operation_id = "migrate_sandbox",
+    params(("id" = SandboxId, Path), LifecycleHeaders), request_body = Option<MigrateSandbox>, responses((status = 202, body = Accepted)))]
+pub async fn migrate(
+    fleet: Node,
+    id: SandboxId,
+    patience: Patience,
+    Posted(call, body): Posted<MigrateSandbox>,
+) -> Result<Accepted> {
+    let node = limits::name("node", body.node)?;
+    submit(&fleet, &call, id, Action::Migrate { node }, patience).await
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -344,10 +384,7 @@ pub async fn fork(
     Posted(call, body): Posted<ForkSandbox>,
 ) -> Result<Accepted> {
     let count = limits::number("count", body.count.unwrap_or(1), 1..=100)?;
-    let action = Action::Fork {
-        count,
-        snapshot: body.snapshot,
-        node: limits::name("node", body.node)?,
-    };
-    submit(&fleet, &call, id, action, patience).await
+    let node = limits::name("node", body.node)?;
+    let operation = fleet.fork(&call, id, count, body.snapshot, node).await?;
+    accept(&fleet, &call, operation, patience).await
 }

@@ -13,10 +13,11 @@ use super::operations::{Accepted, LifecycleHeaders, accept};
 use super::paging::{List, Paging};
 use crate::api::extract::{Patience, Posted, Query};
 use crate::api::{Node, Result};
-use crate::catalog::{self, Caller, Metadata, Shape, State};
+use crate::catalog::{self, Caller, Failover, IdleAction, Metadata, SetbackReason, Shape, State};
 use crate::failure::Failure;
-use crate::fleet::{NewSandbox, Origin, WantedShape};
+use crate::fleet::{NewSandbox, Origin, WantedPolicy, WantedShape};
 use crate::ids::{SandboxId, SnapshotId};
+use crate::units::{format_duration, parse_period};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -34,6 +35,13 @@ pub struct CreateSandbox {
     /// `fc` or `firecracker`: the node's microVM, whichever driver it has.
     runtime: Option<String>,
     node: Option<String>,
+    /// How often it is checkpointed unasked, such as `1m`. `0s` is never.
+    checkpoint_interval: Option<String>,
+    /// How long it may go unused, such as `15m`. `0s` is for ever.
+    idle_timeout: Option<String>,
+    /// What happens then: `suspend`, the default, or `delete`.
+    #[schema(value_type = Option<IdleAction>)]
+    idle_action: Option<String>,
     #[schema(ignore)]
     network_policy: Option<Value>,
     #[schema(ignore)]
@@ -105,7 +113,19 @@ impl CreateSandbox {
         );
         limits::env(&env)?;
         limits::metadata(&metadata)?;
+        let period = |field, text: Option<String>| {
+            let period = text.as_deref().map(parse_period).transpose();
+            period.map_err(|problem| Failure::invalid(field, problem))
+        };
+        let idle_action = self.idle_action.as_deref().map(str::parse).transpose();
+        let policy = WantedPolicy {
+            checkpoint_interval: period("checkpoint_interval", self.checkpoint_interval)?,
+            idle_timeout: period("idle_timeout", self.idle_timeout)?,
+            idle_action: idle_action
+                .map_err(|_| Failure::invalid("idle_action", "expected `suspend` or `delete`"))?,
+        };
         Ok(NewSandbox {
+            policy,
             origin,
             name: limits::name("name", self.name)?,
             env,
@@ -127,6 +147,12 @@ pub struct Sandbox {
     emulated: bool,
     /// The snapshot that it would wake from.
     snapshot_id: Option<SnapshotId>,
+    /// The moment that this snapshot captured.
+    last_durable_at: Option<Timestamp>,
+    last_failover: Option<Failover>,
+    checkpoint_interval: String,
+    idle_timeout: String,
+    idle_action: IdleAction,
     /// `runtime_failure` once it has failed.
     failure_code: Option<&'static str>,
     conditions: Vec<Condition>,
@@ -150,7 +176,11 @@ struct Condition {
 
 impl From<catalog::Sandbox> for Sandbox {
     fn from(sandbox: catalog::Sandbox) -> Self {
-        let catalog::Sandbox { spec, state, .. } = sandbox;
+        let state = match (sandbox.state, sandbox.reason()) {
+            (State::Suspended, Some(SetbackReason::Migrating)) => State::Restoring,
+            (state, _) => state,
+        };
+        let spec = sandbox.spec;
         let (reason, message) = match sandbox.setback {
             Some(setback) => (setback.reason.to_string(), setback.message),
             None => (state.to_string(), format!("the sandbox is {state}")),
@@ -163,6 +193,11 @@ impl From<catalog::Sandbox> for Sandbox {
             node: sandbox.owner,
             emulated: sandbox.emulated,
             snapshot_id: sandbox.head,
+            last_durable_at: sandbox.last_durable_at,
+            last_failover: sandbox.last_failover,
+            checkpoint_interval: format_duration(spec.policy.checkpoint_interval),
+            idle_timeout: format_duration(spec.policy.idle_timeout),
+            idle_action: spec.policy.idle_action,
             failure_code: (state == State::Failed).then_some("runtime_failure"),
             conditions: vec![Condition {
                 condition_type: "ready",

@@ -72,7 +72,7 @@ async fn page(
 ) -> Result<Json<List<Snapshot>>> {
     let pager = paging.of("snapshots")?;
     let found = fleet
-        .list_snapshots(caller.tenant, of, pager.window())
+        .list_snapshots(caller.tenant, of, None, pager.window())
         .await?;
     Ok(Json(
         pager.page(found, false, |snapshot| snapshot.id.into()),

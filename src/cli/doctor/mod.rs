@@ -99,7 +99,7 @@ pub async fn run(settings: Settings) -> Result<ExitCode> {
     report.add("guest agent", host::agent())?;
     report.add("base image", host::base_image(&settings))?;
     report.add("data directory", storage::data_dir(&settings))?;
-    report.add("catalog", storage::catalog(&settings))?;
+    report.add("catalog", storage::catalog(&settings).await)?;
     let (bucket, contents) = storage::bucket(&settings).await;
     report.add("bucket", bucket)?;
     report.add("master key", storage::master_key(&settings, contents).await)?;

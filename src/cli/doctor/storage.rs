@@ -10,6 +10,7 @@ use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use url::Url;
 
 use super::{Problem, Verdict};
+use crate::catalog::{Catalog, Location};
 use crate::cli::config::Settings;
 use crate::ids::FleetId;
 use crate::keys::MasterKey;
@@ -44,9 +45,22 @@ pub fn data_dir(settings: &Settings) -> Verdict {
     }
 }
 
-pub fn catalog(settings: &Settings) -> Result<String, Problem> {
+pub async fn catalog(settings: &Settings) -> Result<String, Problem> {
+    match &settings.catalog {
+        Location::Sqlite(file) => catalog_file(file),
+        server => match Catalog::reach(server).await {
+            Ok(()) => Ok(format!("{server} answers")),
+            Err(error) => Err(Problem::new(
+                format!("{server}: {error}"),
+                "check the host, user, password and `sslrootcert` in --catalog",
+            )),
+        },
+    }
+}
+
+fn catalog_file(file: &Path) -> Result<String, Problem> {
     const MAGIC: &[u8] = b"SQLite format 3\0";
-    let file = &settings.catalog;
+
     // SQLite keeps its journal beside the file.
     writable(file.parent().unwrap_or(file), "--catalog")?;
     let mut start = Vec::new();
@@ -113,6 +127,12 @@ pub async fn master_key(settings: &Settings, contents: Contents) -> Verdict {
             Err(error) => Verdict::Failure(Problem::new(format!("{file}: {error:#}"), MEND)),
         },
         (Some(_), _) => Verdict::Good(format!("{file} holds a key")),
+        (None, Contents::Nothing) if matches!(settings.catalog, Location::Postgres(_)) => {
+            Verdict::Failure(Problem::new(
+                format!("{file} is missing, and a node on PostgreSQL never makes one"),
+                "put the same 64 hex digits there on every node, as from `openssl rand -hex 32`",
+            ))
+        }
         (None, Contents::Nothing) => writable(path.parent().unwrap_or(path), "--master-key-file")
             .map(|_| format!("{file} will be created, since the store is empty"))
             .into(),

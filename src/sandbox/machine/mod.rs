@@ -1,5 +1,6 @@
 //! A live VM with its network and volumes.
 
+mod brake;
 mod footing;
 mod save;
 mod start;
@@ -9,14 +10,15 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
+pub use brake::Brake;
 pub use save::{Purpose, Unsaved, WORTH_SPILLING};
 
-use super::host::Author;
 use crate::failure::{Code, Failure};
 use crate::guest::protocol::{AGENT_PORT, Request};
 use crate::guest::{Agent, AgentError};
 use crate::net::Namespace;
 use crate::store::{Image, PageIndex};
+use crate::vault::Author;
 use crate::vmm::{Fingerprint, Vm};
 use crate::volume::Volume;
 use footing::Footing;
@@ -25,7 +27,8 @@ use footing::Footing;
 const COURTESY_DEADLINE: Duration = Duration::from_secs(10);
 
 pub struct Machine {
-    vm: Box<dyn Vm>,
+    vm: Arc<dyn Vm>,
+    brake: Arc<Brake>,
     fingerprint: Fingerprint,
     on: Footing,
     author: Author,
@@ -33,6 +36,8 @@ pub struct Machine {
     standby: parking_lot::Mutex<Option<Agent>>,
     roots_written: u64,
     spilled_bytes: u64,
+    /// Whether it is paused, with all its files on its disk.
+    synced: bool,
 }
 
 impl Machine {
@@ -40,14 +45,28 @@ impl Machine {
         &self.fingerprint
     }
 
-    /// Has a running guest write its files to its disk, which is all that a cold boot would keep.
-    async fn sync(&self) {
+    pub fn author(&self) -> &Author {
+        &self.author
+    }
+
+    pub fn brake(&self) -> Arc<Brake> {
+        self.brake.clone()
+    }
+
+    /// Has a running guest write its files to its disk, which is all that a cold boot would keep. Says whether it did.
+    pub async fn sync(&self) -> bool {
         let syncing = timeout(COURTESY_DEADLINE, async {
             self.agent().await?.perform(&Request::Sync).await
         });
-        if !matches!(syncing.await, Ok(Ok(()))) {
+        let synced = matches!(syncing.await, Ok(Ok(())));
+        if !synced {
             tracing::warn!("the guest did not sync its files; they are safe in its memory");
         }
+        synced
+    }
+
+    pub fn is_synced(&self) -> bool {
+        self.synced
     }
 
     pub async fn agent(&self) -> Result<Agent, AgentError> {
@@ -69,14 +88,25 @@ impl Machine {
         self.on.volumes().flat_map(Volume::first_reads).collect()
     }
 
+    /// A paused guest cannot sync, should a snapshot of it be wanted later.
+    pub async fn sync_and_pause(&mut self) -> Result<(), Failure> {
+        let synced = self.sync().await;
+        self.pause().await?;
+        self.synced = synced;
+        Ok(())
+    }
+
     pub async fn pause(&self) -> Result<(), Failure> {
+        let _commanding = self.brake.commanding();
         self.vm
             .pause()
             .await
             .map_err(|error| self.on.explain(error.into()))
     }
 
-    pub async fn resume(&self) -> Result<(), Failure> {
+    pub async fn resume(&mut self) -> Result<(), Failure> {
+        let _commanding = self.brake.commanding();
+        self.synced = false;
         self.vm.resume().await?;
         // A guest that does not answer runs all the same, only late.
         let setting = timeout(COURTESY_DEADLINE, async {
@@ -88,10 +118,6 @@ impl Machine {
         Ok(())
     }
 
-    pub fn set_frozen(&self, frozen: bool) {
-        self.vm.set_frozen(frozen);
-    }
-
     /// Waits for the VM to die, and says why it did. Cancel-safe.
     pub async fn ended(&self) -> String {
         self.on
@@ -101,7 +127,7 @@ impl Machine {
 
     pub async fn stop(self) {
         // The guest must be past noticing before its waiting requests fail.
-        self.vm.set_frozen(true);
+        self.brake.set_held(true);
         self.on.disk.close();
         self.vm.kill().await;
     }

@@ -9,11 +9,11 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::Machine;
-use crate::catalog::Upload;
+
 use crate::failure::{Code, Failure};
-use crate::sandbox::host::Contents;
-use crate::store::{Image, Page, PageIndex, Snapshot, Written};
+use crate::store::{Image, Page, PageIndex, Snapshot};
 use crate::units::MIB;
+use crate::vault::Contents;
 use crate::vmm::PageSink;
 use crate::volume::{Claim, Disk, Frozen, PageFile};
 
@@ -55,14 +55,18 @@ pub struct Capture {
 
 impl Machine {
     /// Pauses for a capture, after a sync if that is wanted.
-    pub async fn settle(&self, sync: bool) -> Result<(), Failure> {
-        // Both wait for the guest's writes, so those get the room that is kept for captures.
-        self.on.unsaved.disk.set_claim(Claim::Capture);
-        if sync {
-            self.sync().await;
+    pub async fn settle(&mut self, sync: bool, leaving: bool) -> Result<(), Failure> {
+        // Both wait for the guest's writes, so those get the room that is kept for captures. A guest
+        // that stays would take all of it, sync after sync.
+        let disk = self.on.unsaved.disk.clone();
+        if leaving {
+            disk.set_claim(Claim::Capture);
         }
+        let synced = sync && self.sync().await;
+        disk.set_claim(Claim::Capture);
         let paused = self.pause().await;
-        self.on.unsaved.disk.set_claim(Claim::DiskWrite);
+        disk.set_claim(Claim::DiskWrite);
+        self.synced |= synced && paused.is_ok();
         paused
     }
 
@@ -70,6 +74,7 @@ impl Machine {
     pub async fn capture(&mut self) -> Result<Capture, Failure> {
         loop {
             self.make_room_to_capture().await?;
+            let _commanding = self.brake.commanding();
             match self
                 .vm
                 .capture(self.on.unsaved.clone())
@@ -108,23 +113,30 @@ impl Machine {
         Ok(self.on.host.make_room(Claim::Capture)?)
     }
 
-    /// Writes a capture to the bucket. Once that is committed, pass it to [`Self::committed`].
-    pub async fn upload(
-        &mut self,
-        capture: Capture,
-        purpose: Purpose,
-        attributes: serde_json::Value,
-    ) -> Result<(Written, Upload), Failure> {
-        let contents = Contents {
+    /// What to write for a capture. Once that is committed, pass it to [`Self::committed`].
+    pub fn contents(&mut self, capture: Capture, purpose: Purpose) -> Contents {
+        Contents {
             device_state: capture.device_state,
             hot: self.hot_pages(),
             gather_hot: purpose == Purpose::Wake,
-            attributes,
             ..self.changes(capture.disk)
-        };
-        let (mut written, upload) = self.on.host.write(&self.author, contents).await?;
-        written.added_bytes += self.spilled_bytes;
-        Ok((written, upload))
+        }
+    }
+
+    /// The disk as it is now, with no memory. It needs no pause, since freezing it is one step.
+    pub fn disk_contents(&mut self) -> Contents {
+        let disk = self.on.unsaved.disk.freeze();
+        let mut contents = self.changes(disk);
+        contents
+            .images
+            .retain(|(image, ..)| *image != Image::Memory);
+        contents.without = vec![Image::Memory];
+        contents
+    }
+
+    /// What spills have written since the last snapshot.
+    pub fn spilled_bytes(&self) -> u64 {
+        self.spilled_bytes
     }
 
     /// Lets go of what `snapshot` now holds.
@@ -150,10 +162,15 @@ impl Machine {
         let disk = self.on.unsaved.disk.freeze();
         let contents = Contents {
             attributes: json!({ "kind": "spill" }),
+            urgent: true,
             ..self.changes(disk)
         };
-        let (written, upload) = self.on.host.write(&self.author, contents).await?;
-        self.on.host.catalog.commit_upload(&upload).await?;
+        let written = self
+            .on
+            .host
+            .vault
+            .write_interim(&self.author, contents)
+            .await?;
         let spilled_bytes = self.spilled_bytes + written.added_bytes;
         self.committed(written.snapshot);
         self.spilled_bytes = spilled_bytes;

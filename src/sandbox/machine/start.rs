@@ -10,13 +10,14 @@ use std::time::Duration;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use tokio::time::timeout;
 
-use super::Machine;
 use super::footing::Footing;
+use super::{Brake, Machine};
 use crate::catalog::Shape;
 use crate::failure::{Code, Failure};
 use crate::guest::AgentError;
-use crate::sandbox::host::{Author, Host, blocking};
+use crate::sandbox::host::Host;
 use crate::store::{Image, Snapshot};
+use crate::vault::{Author, blocking};
 use crate::vmm::{Hypervisor, Vm};
 
 impl Machine {
@@ -77,8 +78,11 @@ impl Machine {
 
     fn new(vm: Box<dyn Vm>, hypervisor: &dyn Hypervisor, on: Footing, author: Author) -> Self {
         let fingerprint = hypervisor.fingerprint().clone();
+        let vm = Arc::from(vm);
         Self {
+            brake: Brake::new(&vm),
             vm,
+            synced: false,
             fingerprint,
             on,
             author,

@@ -1,0 +1,67 @@
+//! Catalogs for the tests of this module and of those above it.
+
+mod postgres;
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use super::{Catalog, Faults, IdleAction, Location, Policy, Registration, SandboxSpec};
+use crate::clock::Clock;
+use crate::template::DEFAULT_SHAPE;
+use postgres::Postgres;
+
+#[derive(Clone, Copy)]
+pub enum Database {
+    Sqlite,
+    Postgres,
+}
+
+impl Database {
+    /// An empty one. SQLite's file goes in `dir`.
+    pub fn create(self, dir: &std::path::Path) -> Location {
+        static SERVER: LazyLock<Postgres> = LazyLock::new(Postgres::start);
+        match self {
+            Self::Sqlite => Location::Sqlite(dir.join("catalog.db")),
+            Self::Postgres => SERVER.create_database().parse().unwrap(),
+        }
+    }
+}
+
+impl Catalog {
+    /// The same connections, on another clock and behind `faults`.
+    pub fn simulated(&self, clock: Clock, faults: Option<Arc<dyn Faults>>) -> Self {
+        let mut catalog = self.clone();
+        for db in [&mut catalog.db, &mut catalog.hasty, &mut catalog.leases] {
+            (db.clock, db.faults) = (clock.clone(), faults.clone());
+        }
+        catalog
+    }
+}
+
+pub fn spec() -> SandboxSpec {
+    SandboxSpec {
+        name: "one".into(),
+        template: "base:latest".into(),
+        template_digest: "sha256:0".into(),
+        shape: DEFAULT_SHAPE,
+        env: Default::default(),
+        metadata: Default::default(),
+        policy: Policy {
+            checkpoint_interval: Duration::ZERO,
+            idle_timeout: Duration::ZERO,
+            idle_action: IdleAction::Suspend,
+        },
+    }
+}
+
+/// A new process, in the data directory `home`.
+pub fn registration(name: &str, home: &str) -> Registration {
+    Registration {
+        name: name.into(),
+        home: home.into(),
+        holder: uuid::Uuid::now_v7().to_string(),
+        url: "http://127.0.0.1:1".into(),
+        fingerprints: Vec::new(),
+        lease: Duration::from_secs(45),
+    }
+}
