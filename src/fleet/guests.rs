@@ -1,6 +1,13 @@
 //! Reaching into a running sandbox: its agent, and sessions on its processes.
 
+mod streams;
+mod tether;
+
+use std::sync::Arc;
+use std::time::Duration;
+
 use jiff::{SignedDuration, Timestamp};
+use tokio::time::Instant;
 
 use super::{Call, Fleet};
 use crate::catalog::{Sandbox, Session};
@@ -8,7 +15,12 @@ use crate::failure::{Code, Failure};
 use crate::guest::protocol::{ProcessSpec, Request};
 use crate::guest::{Agent, Use};
 use crate::ids::{ProcessId, SandboxId, TenantId};
+pub use streams::Controls;
+use streams::Follower;
+use tether::Tether;
 
+/// How long a call waits for a sandbox that its node says is leaving.
+const LEAVING: Duration = Duration::from_secs(60);
 const TOKEN_LIFE: SignedDuration = SignedDuration::from_mins(5);
 
 /// A session, and the token that opens it.
@@ -23,25 +35,58 @@ pub struct Attachment {
     pub session: Session,
     pub sandbox: Sandbox,
     pub pid: u32,
-    pub agent: Agent,
+    pub follower: Follower,
 }
 
 impl Fleet {
+    /// For a request that is not repeated if its link is cut.
     pub async fn agent(&self, tenant: TenantId, id: SandboxId) -> Result<Agent, Failure> {
-        self.connect(&self.usable(tenant, id).await?).await
+        let sandbox = self.usable(tenant, id).await?;
+        Ok(self.connect(sandbox, Use::Transient).await?.1)
     }
 
-    async fn connect(&self, sandbox: &Sandbox) -> Result<Agent, Failure> {
-        Ok(Agent::new(
-            match sandbox
-                .owner
-                .as_deref()
-                .filter(|owner| *owner != self.node())
-            {
-                Some(owner) => self.peers.tunnel(owner, sandbox.id, Use::Transient).await?,
-                None => self.local_link(sandbox.id, Use::Transient).await?,
-            },
-        ))
+    /// Goes after a sandbox that is leaving, and returns its record as it was found.
+    /// Nothing has been said to the guest yet, so trying again is safe for any request.
+    async fn connect(
+        &self,
+        mut sandbox: Sandbox,
+        purpose: Use,
+    ) -> Result<(Sandbox, Agent), Failure> {
+        let began = Instant::now();
+        loop {
+            let (failure, answered) = match self.link(&sandbox, purpose).await {
+                Ok(Ok(agent)) => return Ok((sandbox, agent)),
+                Ok(Err(refusal)) => (refusal, true),
+                Err(failure) => (failure, false),
+            };
+            if failure.code != Code::ServiceUnavailable || began.elapsed() > LEAVING {
+                return Err(failure);
+            }
+            tokio::time::sleep(pause_after(began.elapsed())).await;
+            let now = self.usable(sandbox.tenant, sandbox.id).await?;
+            // A node that is away still has it, and a failover takes too long to wait for.
+            if !answered && now.generation == sandbox.generation {
+                return Err(failure);
+            }
+            sandbox = now;
+        }
+    }
+
+    /// The outer failure is that of an owner that did not answer, and the inner its own.
+    async fn link(
+        &self,
+        sandbox: &Sandbox,
+        purpose: Use,
+    ) -> Result<Result<Agent, Failure>, Failure> {
+        let answer = match sandbox
+            .owner
+            .as_deref()
+            .filter(|owner| *owner != self.node())
+        {
+            Some(owner) => self.peers.tunnel(owner, sandbox.id, purpose).await?,
+            None => self.local_link(sandbox.id, purpose).await,
+        };
+        Ok(answer.map(Agent::new))
     }
 
     /// Records a command, which starts when its session is first attached.
@@ -69,7 +114,7 @@ impl Fleet {
 
     /// Starts a command now.
     pub async fn run_command(
-        &self,
+        self: &Arc<Self>,
         call: &Call,
         sandbox: SandboxId,
         spec: ProcessSpec,
@@ -126,7 +171,7 @@ impl Fleet {
 
     /// Follows the session that `token` opens, from after the chunk `after`.
     pub async fn open_session(
-        &self,
+        self: &Arc<Self>,
         id: ProcessId,
         token: &str,
         after: u64,
@@ -135,7 +180,7 @@ impl Fleet {
         self.attach(self.session(id).await?, after).await
     }
 
-    async fn attach(&self, session: Session, after: u64) -> Result<Attachment, Failure> {
+    async fn attach(self: &Arc<Self>, session: Session, after: u64) -> Result<Attachment, Failure> {
         let sandbox = self.usable(session.tenant, session.sandbox).await?;
         let attachment = self.follow(session, sandbox, after).await?;
         if attachment.session.start.is_some() {
@@ -147,20 +192,20 @@ impl Fleet {
     }
 
     async fn follow(
-        &self,
+        self: &Arc<Self>,
         session: Session,
         sandbox: Sandbox,
         after: u64,
     ) -> Result<Attachment, Failure> {
-        let mut agent = self.connect(&sandbox).await?;
-        let pid = agent
-            .attach(session.process.to_string(), session.start.clone(), after)
-            .await?;
+        let (sandbox, agent) = self.connect(sandbox, Use::Stream).await?;
+        let tether = Tether::new(self, &sandbox, agent);
+        let (follower, pid) =
+            Follower::begin(tether, session.process, session.start.as_ref(), after).await?;
         Ok(Attachment {
             session,
             sandbox,
             pid,
-            agent,
+            follower,
         })
     }
 
@@ -184,6 +229,11 @@ impl Fleet {
             killed => killed,
         }
     }
+}
+
+/// The time until the next try, which adds little to a short wait and costs little in a long one.
+fn pause_after(waited: Duration) -> Duration {
+    (waited / 8).clamp(Duration::from_millis(20), Duration::from_secs(1))
 }
 
 fn command_session(sandbox: &Sandbox, mut spec: ProcessSpec) -> Session {

@@ -158,6 +158,7 @@ impl Fleet {
             .sandboxes
             .drain(give_up_at.saturating_duration_since(Instant::now()))
             .await;
+        self.farewell.cancel();
         self.keep_notes().await;
         duties.shutdown().await;
         self.host.volumes.unmount();

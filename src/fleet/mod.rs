@@ -25,10 +25,11 @@ mod wiring;
 
 use std::sync::Arc;
 
-pub use founding::found;
-pub use guests::{Attachment, Ticket};
-pub use lifecycle::{Call, NewSandbox, Origin, WantedPolicy, WantedShape};
+use tokio_util::sync::CancellationToken;
 
+pub use founding::found;
+pub use guests::{Attachment, Controls, Ticket};
+pub use lifecycle::{Call, NewSandbox, Origin, WantedPolicy, WantedShape};
 pub use peers::{PEER_PROTOCOL, PEER_ROUTE};
 pub use upkeep::BaseSource;
 
@@ -61,6 +62,8 @@ pub struct Fleet {
     admission: Arc<Admission>,
     placement: Arc<Placement>,
     tokens: Tokens,
+    /// Ends the streams that this node serves, once it is about to exit.
+    farewell: CancellationToken,
 }
 
 impl Fleet {
@@ -97,6 +100,7 @@ impl Fleet {
             admission,
             placement,
             tokens: Tokens::new(master, "thawbox 2026-12 attach tokens"),
+            farewell: CancellationToken::new(),
         })
     }
 

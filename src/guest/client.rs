@@ -11,7 +11,7 @@ use tokio_util::codec::Framed;
 
 use super::codec::Codec;
 use super::protocol::{
-    CHUNK_BYTES, Entry, Exit, Fault, Kind, ProcessInfo, ProcessSpec, Reply, Request, VERSION,
+    CHUNK_BYTES, Entry, Exit, Fault, Kind, ProcessInfo, ProcessSpec, Reply, Request, Turn, VERSION,
 };
 
 /// Long enough for a guest that is stopped for a capture, or that removes a large tree.
@@ -28,7 +28,7 @@ pub enum AgentError {
         field: Option<String>,
     },
     #[error(
-        "the connection to the guest ended, as it does when a sandbox is suspended, deleted or lost: {0}"
+        "the connection to the guest ended, as it does when a sandbox is suspended, moved, deleted or lost: {0}"
     )]
     Lost(#[from] io::Error),
     #[error("the guest's agent sent something that makes no sense here")]
@@ -66,8 +66,10 @@ pub enum Event {
         seq: u64,
         data: Bytes,
     },
-    /// Some output is gone.
-    Gap,
+    /// Some output is gone, and it goes on at the chunk `next`.
+    Gap {
+        next: u64,
+    },
     Exited(Exit),
 }
 
@@ -170,7 +172,7 @@ impl Agent {
             Kind::Stderr => Stream::Stderr,
             _ => {
                 return match parse(kind, &data)? {
-                    Reply::Gap { .. } => Ok(Event::Gap),
+                    Reply::Gap { next } => Ok(Event::Gap { next }),
                     Reply::Exited { exit } => Ok(Event::Exited(exit)),
                     _ => Err(AgentError::Garbled),
                 };
@@ -180,17 +182,16 @@ impl Agent {
         Ok(Event::Output { stream, seq, data })
     }
 
-    /// Waits for as long as the process does not read.
-    pub async fn input(&mut self, process_id: &str, data: &[u8]) -> Result<(), AgentError> {
-        for chunk in data.chunks(CHUNK_BYTES) {
-            self.send(&Request::Input {
-                process_id: process_id.into(),
-            })
-            .await?;
-            self.0.send((Kind::Data, chunk)).await?;
-            done(self.reply().await?)?;
-        }
-        Ok(())
+    /// Writes one chunk, and waits for as long as the process does not read.
+    pub async fn input(
+        &mut self,
+        process_id: String,
+        turn: Option<Turn>,
+        chunk: &[u8],
+    ) -> Result<(), AgentError> {
+        self.send(&Request::Input { process_id, turn }).await?;
+        self.0.send((Kind::Data, chunk)).await?;
+        done(self.reply().await?)
     }
 
     /// The next part of a file that is being read, up to `None`.

@@ -96,6 +96,8 @@ pub enum Request {
     Signal {
         process_id: String,
         signal: i32,
+        #[serde(default)]
+        turn: Option<Turn>,
     },
     /// Ends the process and every descendant, even after the process has exited.
     Kill {
@@ -104,9 +106,13 @@ pub enum Request {
     /// Followed by one data frame. Answered once all of it is written.
     Input {
         process_id: String,
+        #[serde(default)]
+        turn: Option<Turn>,
     },
     CloseStdin {
         process_id: String,
+        #[serde(default)]
+        turn: Option<Turn>,
     },
     Resize {
         process_id: String,
@@ -120,11 +126,26 @@ pub enum Request {
     },
 }
 
+/// Makes a request to a process safe to repeat: the agent does only what it has not done yet.
+/// A sender must have the answer to one turn before it takes the next.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Turn {
+    /// Random.
+    pub sender: u64,
+    /// Counts up from 1.
+    pub number: u64,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum FileAction {
     /// Answered with [`Reply::Entry`], then data frames up to an empty one.
     Read,
+    /// The same from `offset`, unless the file no longer has the stamp that [`Self::Read`] gave.
+    ReadOn {
+        offset: u64,
+        stamp: u64,
+    },
     /// Answered with [`Reply::Done`]. The node then sends data frames up to an
     /// empty one, which is answered with [`Reply::Entry`]. Parent folders are
     /// made, and the file changes only once all of it has arrived.
@@ -172,7 +193,8 @@ pub enum Reply {
     Started {
         pid: u32,
     },
-    /// The journal no longer holds the chunks before `next`, where output goes on.
+    /// Output goes on at the chunk `next`, because the one that was due has been dropped, or
+    /// lies beyond the journal's end, as it may after a rollback.
     Gap {
         next: u64,
     },
@@ -270,6 +292,9 @@ pub struct Entry {
     pub gid: u32,
     pub modified_unix_ms: i64,
     pub symlink_target: Option<String>,
+    /// Differs once the file has been changed or replaced.
+    #[serde(default)]
+    pub stamp: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

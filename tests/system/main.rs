@@ -17,6 +17,7 @@ mod guest;
 mod hypervisor;
 mod input;
 mod lifecycle;
+mod moving;
 mod operating;
 mod paging;
 mod peers;

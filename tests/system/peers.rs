@@ -9,13 +9,14 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::Mutex;
 use serde_json::json;
 
-use crate::harness::{Fleet, Json, Node};
+use crate::harness::{Fleet, Json, Node, noise_bytes, output};
 
 /// Passes connections on, and keeps every byte that crosses it.
 #[derive(Default)]
 struct Relay {
     target: Mutex<Option<SocketAddr>>,
     seen: Mutex<Vec<u8>>,
+    callers: Mutex<Vec<TcpStream>>,
 }
 
 impl Relay {
@@ -30,6 +31,7 @@ impl Relay {
                 let Some(Ok(far)) = target.map(TcpStream::connect) else {
                     continue;
                 };
+                serving.callers.lock().push(near.try_clone().unwrap());
                 for ends in [[&near, &far], [&far, &near]] {
                     let [from, to] = ends.map(|end| end.try_clone().unwrap());
                     let relay = serving.clone();
@@ -51,6 +53,13 @@ impl Relay {
         let _ = to.shutdown(Shutdown::Write);
     }
 
+    /// Cuts the connections that are open, without touching the node that they lead to.
+    fn cut(&self) {
+        for caller in self.callers.lock().drain(..) {
+            let _ = caller.shutdown(Shutdown::Both);
+        }
+    }
+
     fn lead_to(&self, node: &Node) {
         let address = node.api.url.strip_prefix("http://").unwrap();
         *self.target.lock() = Some(address.parse().unwrap());
@@ -58,7 +67,7 @@ impl Relay {
 }
 
 #[test]
-fn a_command_crosses_between_nodes_encrypted_and_only_to_its_owner() {
+fn a_command_crosses_between_nodes_encrypted_only_to_its_owner_and_past_cuts() {
     let fleet = Fleet::new();
     let (relay, url) = Relay::start();
     let owner = fleet.node("rack_1.a").flag("advertise-url", url).start();
@@ -67,12 +76,12 @@ fn a_command_crosses_between_nodes_encrypted_and_only_to_its_owner() {
     let sandbox = other.create_with(json!({"template": "base", "node": "rack_1.a"}));
 
     let script = "yes a-secret-command | tr a-z A-Z | head -n 10000";
-    let output = sandbox.sh(script);
-    assert!(output.starts_with("A-SECRET-COMMAND"));
+    let printed = sandbox.sh(script);
+    assert!(printed.starts_with("A-SECRET-COMMAND"));
     let seen = String::from_utf8_lossy(&relay.seen.lock()).into_owned();
-    assert!(relay.seen.lock().len() > output.len());
+    assert!(relay.seen.lock().len() > printed.len());
     assert!(seen.contains("/internal/v1/peer"));
-    let encoded = BASE64_STANDARD.encode(&output[..15]);
+    let encoded = BASE64_STANDARD.encode(&printed[..15]);
     for secret in ["secret-command", "SECRET-COMMAND", &encoded, &sandbox.id] {
         assert!(!seen.contains(secret), "`{secret}` crossed in the clear");
     }
@@ -83,6 +92,21 @@ fn a_command_crosses_between_nodes_encrypted_and_only_to_its_owner() {
     assert!(error.text("message").contains("another node answers"));
     relay.lead_to(&owner);
     assert_eq!(sandbox.sh("ls"), "");
+
+    // Its input is under way, or its answer is, at most of the cuts.
+    let cat = sandbox.command(json!({"command": ["cat"], "stdin": true}));
+    let mut socket = cat.socket(&other.api);
+    let typed = noise_bytes("typed", 2_000_000);
+    let mut events = Vec::new();
+    for (seq, piece) in (1..).zip(typed.chunks(200_000)) {
+        socket.input(seq, piece);
+        events.extend(socket.until("stdout"));
+        relay.cut();
+    }
+    socket.send(json!({"type": "close_stdin"}));
+    events.extend(socket.until("closed"));
+    assert!(events.iter().all(|event| event.kind() != "error"));
+    assert!(output(&events, "stdout") == typed);
 
     other
         .api

@@ -17,7 +17,7 @@ use crate::api::{Node, Result};
 use crate::failure::{Code, Failure};
 use crate::fleet::{Attachment, Ticket};
 use crate::guest::protocol::{ProcessSpec, PtySize};
-use crate::guest::{AgentError, Event, Stream};
+use crate::guest::{Event, Stream};
 use crate::ids::{ProcessId, SandboxId};
 use crate::units::parse_duration;
 
@@ -100,11 +100,13 @@ pub async fn exec(
         .into());
     }
     let Attachment {
-        session, mut agent, ..
+        session,
+        mut follower,
+        ..
     } = fleet.run_command(&call, id, spec).await?;
     let (mut stdout, mut stderr, mut truncated) = (Vec::new(), Vec::new(), false);
     let exit = loop {
-        match agent.event().await {
+        match follower.event().await {
             Ok(Event::Output { stream, data, .. }) => {
                 let kept = match stream {
                     Stream::Stdout => &mut stdout,
@@ -114,17 +116,20 @@ pub async fn exec(
                 truncated |= data.len() > room;
                 kept.extend_from_slice(&data[..data.len().min(room)]);
             }
-            Ok(Event::Gap) => truncated = true,
+            Ok(Event::Gap { .. }) => truncated = true,
             Ok(Event::Exited(exit)) => break exit,
             // Not to be retried blindly: the command has run, at least in part.
-            Err(lost @ AgentError::Lost(_)) => {
+            Err(failure) if failure.code.is_retryable() => {
                 let message = format!(
-                    "{lost}; once the sandbox runs again, attach to {} for the rest",
+                    "{failure}; attach to {} for the rest, once the sandbox runs",
                     session.process
                 );
                 return Err(Code::FailedPrecondition.because(message).into());
             }
-            Err(error) => return Err(error.into()),
+            Err(failure) if failure.code == Code::NotFound => {
+                return Err(Code::FailedPrecondition.because(failure).into());
+            }
+            Err(failure) => return Err(failure.into()),
         }
     };
     Ok(Json(ExecResult {

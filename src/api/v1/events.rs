@@ -97,7 +97,7 @@ pub fn follow(
         session,
         sandbox,
         pid,
-        agent,
+        follower,
     }: Attachment,
     resumes: bool,
 ) -> impl Stream<Item = SessionEvent> {
@@ -108,22 +108,22 @@ pub fn follow(
         route_generation: sandbox.generation,
     };
     let started = (!resumes).then_some(SessionEvent::ProcessStarted { process_id, pid });
-    let output = stream::unfold(Some(agent), move |agent| async move {
-        let mut agent = agent?;
-        Some(match agent.event().await {
+    let output = stream::unfold(Some(follower), move |follower| async move {
+        let mut follower = follower?;
+        Some(match follower.event().await {
             Ok(Event::Output { stream, seq, data }) => {
                 let data_base64 = BASE64_STANDARD.encode(data);
                 let event = match stream {
                     guest::Stream::Stdout => SessionEvent::Stdout { seq, data_base64 },
                     guest::Stream::Stderr => SessionEvent::Stderr { seq, data_base64 },
                 };
-                (event, Some(agent))
+                (event, Some(follower))
             }
-            Ok(Event::Gap) => (
+            Ok(Event::Gap { .. }) => (
                 SessionEvent::ResyncRequired {
                     reason: "cursor_out_of_window",
                 },
-                Some(agent),
+                Some(follower),
             ),
             Ok(Event::Exited(exit)) => (
                 SessionEvent::ProcessExited {
@@ -133,10 +133,7 @@ pub fn follow(
                 },
                 None,
             ),
-            Err(error) => (
-                SessionEvent::error("backend_stream_error", error.into()),
-                None,
-            ),
+            Err(failure) => (SessionEvent::error("backend_stream_error", failure), None),
         })
     });
     stream::iter([attached].into_iter().chain(started))

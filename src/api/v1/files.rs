@@ -4,7 +4,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
-use futures::{StreamExt, stream};
+use futures::StreamExt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -16,8 +16,8 @@ use crate::api::{Node, Result};
 use crate::catalog::Caller;
 use crate::failure::Failure;
 use crate::fleet::Fleet;
+use crate::guest::AgentError;
 use crate::guest::protocol::{self, EntryKind, FileAction, Reply, Request};
-use crate::guest::{Agent, AgentError};
 use crate::ids::{SandboxId, TenantId};
 
 /// Declares a request that has `path`, `user` and its own fields. `flatten` would let unknown fields through.
@@ -89,6 +89,7 @@ impl From<protocol::Entry> for FileEntry {
             gid,
             modified_unix_ms,
             symlink_target,
+            stamp: _,
         } = entry;
         let modified_at = Timestamp::from_millisecond(modified_unix_ms).unwrap_or_default();
         Self {
@@ -133,13 +134,9 @@ pub async fn read(
     id: SandboxId,
     Query(file): Query<FileQuery>,
 ) -> Result<impl IntoResponse> {
-    let request = request(file.path, file.user, FileAction::Read)?;
-    let mut agent = fleet.agent(caller.tenant, id).await?;
-    agent.entry(&request).await?;
+    let (path, user) = (limits::path("path", file.path)?, limits::user(file.user)?);
     // No length is promised, since the file may be growing. A read that fails breaks the reply off.
-    let parts = stream::try_unfold(agent, async |mut agent: Agent| {
-        Ok::<_, AgentError>(agent.read_part().await?.map(|part| (part, agent)))
-    });
+    let parts = fleet.read_file(caller.tenant, id, user, path).await?;
     Ok((
         [(header::CONTENT_TYPE, "application/octet-stream")],
         Body::from_stream(parts),

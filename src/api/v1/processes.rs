@@ -158,11 +158,8 @@ pub struct SignalProcess {
     signal: i64,
 }
 
-pub fn signal_request(process: ProcessId, signal: i64) -> std::result::Result<Request, Failure> {
-    Ok(Request::Signal {
-        process_id: process.into(),
-        signal: limits::number("signal", signal, 1..=64)?,
-    })
+pub fn signal_number(signal: i64) -> std::result::Result<i32, Failure> {
+    limits::number("signal", signal, 1..=64)
 }
 
 /// Send a signal to a process
@@ -175,7 +172,11 @@ pub async fn signal(
     process: ProcessId,
     Posted(call, body): Posted<SignalProcess>,
 ) -> Result<Json<Acknowledged>> {
-    let request = signal_request(process, body.signal)?;
+    let request = Request::Signal {
+        process_id: process.into(),
+        signal: signal_number(body.signal)?,
+        turn: None,
+    };
     fleet
         .agent(call.tenant, id)
         .await?

@@ -23,14 +23,12 @@ use super::events::{
     refuse,
 };
 use super::limits;
-use super::processes::signal_request;
+use super::processes::signal_number;
 use crate::api::extract::{LARGEST_JSON, SessionId};
 use crate::api::{Node, Result};
-use crate::catalog::Session;
 use crate::failure::{Code, Failure};
-use crate::fleet::{Attachment, Fleet};
-use crate::guest::Agent;
-use crate::guest::protocol::{PtySize, Request};
+use crate::fleet::{Attachment, Controls, Fleet};
+use crate::guest::protocol::PtySize;
 use crate::ids::ProcessId;
 
 /// The bytes of frames that may be waiting for their answers.
@@ -106,10 +104,7 @@ pub async fn connect(
                     None => open_by_frame(&fleet, id, after, &mut socket).await,
                 };
                 match opened {
-                    Ok((attachment, resumes)) => {
-                        let session = attachment.session.clone();
-                        converse(&fleet, &session, socket, follow(attachment, resumes)).await;
-                    }
+                    Ok((attachment, resumes)) => converse(socket, attachment, resumes).await,
                     Err(error) => {
                         for event in [error, SessionEvent::Closed { reason: "error" }] {
                             let _ = socket.send(event.to_json().into()).await;
@@ -127,7 +122,7 @@ pub async fn connect(
 }
 
 async fn open_by_frame(
-    fleet: &Fleet,
+    fleet: &Arc<Fleet>,
     id: ProcessId,
     after: Option<u64>,
     socket: &mut WebSocket,
@@ -162,12 +157,9 @@ async fn open_by_frame(
     Ok((attachment, after.is_some()))
 }
 
-async fn converse(
-    fleet: &Fleet,
-    session: &Session,
-    socket: WebSocket,
-    events: impl Stream<Item = SessionEvent>,
-) {
+async fn converse(socket: WebSocket, attachment: Attachment, resumes: bool) {
+    let [typist, operator] = [(); 2].map(|()| attachment.follower.controls());
+    let events = follow(attachment, resumes);
     let (sink, source) = socket.split();
     let budget = Arc::new(Semaphore::new(BUDGET as usize));
     let (answers, unsent) = mpsc::unbounded_channel();
@@ -179,8 +171,8 @@ async fn converse(
     tokio::select! {
         () = read(source, &budget, &inputs, &controls, &answers) => {}
         () = writing => {}
-        () = apply(fleet, session, unwritten, &answers) => {}
-        () = apply(fleet, session, unapplied, &answers) => {}
+        () = apply(typist, unwritten, &answers) => {}
+        () = apply(operator, unapplied, &answers) => {}
     }
 }
 
@@ -263,18 +255,12 @@ async fn write(
     }
 }
 
-/// Carries out frames in order, over a connection that is made when first needed.
+/// Carries out frames in order.
 async fn apply(
-    fleet: &Fleet,
-    session: &Session,
+    mut process: Controls,
     mut frames: mpsc::UnboundedReceiver<Paid<Frame>>,
     answers: &Queue<SessionEvent>,
 ) {
-    let mut guest = Guest {
-        fleet,
-        session,
-        agent: None,
-    };
     while let Some((frame, paid)) = frames.recv().await {
         let refusal = match frame {
             Frame::Attach { .. } => "already_attached",
@@ -282,8 +268,7 @@ async fn apply(
             Frame::Resize { .. } => "invalid_resize",
             _ => "backend_stream_error",
         };
-        if let Some(answer) = guest
-            .apply(frame)
+        if let Some(answer) = carry_out(&mut process, frame)
             .await
             .unwrap_or_else(|failure| Some(SessionEvent::error(refusal, failure)))
         {
@@ -292,57 +277,40 @@ async fn apply(
     }
 }
 
-struct Guest<'a> {
-    fleet: &'a Fleet,
-    session: &'a Session,
-    agent: Option<Agent>,
-}
-
-impl Guest<'_> {
-    async fn agent(&mut self) -> std::result::Result<&mut Agent, Failure> {
-        let agent = match self.agent.take() {
-            Some(agent) => agent,
-            None => {
-                self.fleet
-                    .agent(self.session.tenant, self.session.sandbox)
-                    .await?
-            }
-        };
-        Ok(self.agent.insert(agent))
-    }
-
-    async fn apply(&mut self, frame: Frame) -> std::result::Result<Option<SessionEvent>, Failure> {
-        let process_id = self.session.process.to_string();
-        let (request, seq) = match frame {
-            Frame::Attach { .. } => {
-                return Err(Code::Conflict.because("the session is already attached"));
-            }
-            Frame::Close => {
-                return Ok(Some(SessionEvent::Closed {
-                    reason: "client_closed",
-                }));
-            }
-            Frame::Heartbeat { seq } => return Ok(Some(SessionEvent::ControlAccepted { seq })),
-            Frame::Input { seq, data_base64 } => {
-                let data = BASE64_STANDARD
-                    .decode(data_base64)
-                    .map_err(|error| Failure::invalid("data_base64", error))?;
-                self.agent().await?.input(&process_id, &data).await?;
-                return Ok(Some(SessionEvent::InputAccepted { seq }));
-            }
-            Frame::CloseStdin { seq } => (Request::CloseStdin { process_id }, Some(seq)),
-            Frame::Signal { seq, signal } => {
-                (signal_request(self.session.process, signal)?, Some(seq))
-            }
-            Frame::Resize { cols, rows } => {
-                let size = PtySize {
-                    cols: limits::number("cols", cols, 1..=65535)?,
-                    rows: limits::number("rows", rows, 1..=65535)?,
-                };
-                (Request::Resize { process_id, size }, None)
-            }
-        };
-        self.agent().await?.perform(&request).await?;
-        Ok(seq.map(|seq| SessionEvent::ControlAccepted { seq }))
-    }
+async fn carry_out(
+    process: &mut Controls,
+    frame: Frame,
+) -> std::result::Result<Option<SessionEvent>, Failure> {
+    Ok(Some(match frame {
+        Frame::Attach { .. } => {
+            return Err(Code::Conflict.because("the session is already attached"));
+        }
+        Frame::Close => SessionEvent::Closed {
+            reason: "client_closed",
+        },
+        Frame::Heartbeat { seq } => SessionEvent::ControlAccepted { seq },
+        Frame::Input { seq, data_base64 } => {
+            let data = BASE64_STANDARD
+                .decode(data_base64)
+                .map_err(|error| Failure::invalid("data_base64", error))?;
+            process.input(&data).await?;
+            SessionEvent::InputAccepted { seq }
+        }
+        Frame::CloseStdin { seq } => {
+            process.close_stdin().await?;
+            SessionEvent::ControlAccepted { seq }
+        }
+        Frame::Signal { seq, signal } => {
+            process.signal(signal_number(signal)?).await?;
+            SessionEvent::ControlAccepted { seq }
+        }
+        Frame::Resize { cols, rows } => {
+            let size = PtySize {
+                cols: limits::number("cols", cols, 1..=65535)?,
+                rows: limits::number("rows", rows, 1..=65535)?,
+            };
+            process.resize(size).await?;
+            return Ok(None);
+        }
+    }))
 }

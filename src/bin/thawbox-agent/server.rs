@@ -134,15 +134,19 @@ impl Server {
             Request::SetClock { unix_nanos } => {
                 identity::set_clock(Duration::from_nanos(unix_nanos))?;
             }
-            Request::Signal { process_id, signal } => processes.get(&process_id)?.signal(signal)?,
+            Request::Signal {
+                process_id,
+                signal,
+                turn,
+            } => processes.get(&process_id)?.signal(signal, turn)?,
             Request::Kill { process_id } => processes.get(&process_id)?.kill()?,
-            Request::Input { process_id } => {
+            Request::Input { process_id, turn } => {
                 // Read first, so that a refusal leaves the connection in step.
                 let data = connection.receive_data()?;
-                processes.get(&process_id)?.input(&data, connection)?;
+                processes.get(&process_id)?.input(&data, turn, connection)?;
             }
-            Request::CloseStdin { process_id } => {
-                processes.get(&process_id)?.close_stdin(connection)?;
+            Request::CloseStdin { process_id, turn } => {
+                processes.get(&process_id)?.close_stdin(turn, connection)?;
             }
             Request::Resize { process_id, size } => processes.get(&process_id)?.resize(size)?,
         }

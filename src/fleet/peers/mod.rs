@@ -121,20 +121,21 @@ impl Peers {
             let mut link = self.dial(node).await?;
             wire::open(&mut link, node, &Opening::Request(request)).await
         };
-        timeout(patience, asking).await.map_err(|_| late(node))?
+        timeout(patience, asking).await.map_err(|_| late(node))??
     }
 
+    /// The outer failure is that of a node that did not answer, and the inner its own.
     pub async fn tunnel(
         self: &Arc<Self>,
         node: &str,
         sandbox: SandboxId,
         purpose: Use,
-    ) -> Result<Box<dyn Link>, Failure> {
+    ) -> Result<Result<Box<dyn Link>, Failure>, Failure> {
         let opening = async {
             let mut link = self.watched(node, self.dial(node).await?, purpose);
             let tunnel = Opening::<()>::Tunnel { sandbox, purpose };
-            wire::open::<IgnoredAny>(&mut link, node, &tunnel).await?;
-            Ok(link)
+            let answer = wire::open::<IgnoredAny>(&mut link, node, &tunnel).await?;
+            Ok(answer.map(|_| link))
         };
         timeout(TUNNEL_DEADLINE, opening)
             .await

@@ -30,18 +30,18 @@ pub enum Opening<R> {
     Pulse,
 }
 
-/// Sends an opening to `node`, and reads the reply.
+/// Sends an opening to `node`, and reads the reply, which may be a failure of its own.
 pub async fn open<T: DeserializeOwned>(
     link: &mut impl Link,
     node: &str,
     opening: &(impl Serialize + Sync),
-) -> Result<T, Failure> {
+) -> Result<Result<T, Failure>, Failure> {
     let exchange = async {
         send(link, opening).await?;
         receive::<Result<T, Failure>>(link).await
     };
     let reply = exchange.await.map_err(|error| away(node, error))?;
-    reply.map_err(|problem| not_understood(&format!("the reply of node {node}"), &problem))?
+    reply.map_err(|problem| not_understood(&format!("the reply of node {node}"), &problem))
 }
 
 /// Reads an opening on `node`, or the refusal that it is to get.
@@ -110,7 +110,9 @@ mod tests {
             reply(&mut far, opened.and(outcome)).await.unwrap();
         };
         let request = Opening::Request(request);
-        tokio::join!(open(&mut near, "b", &request), answering).0
+        tokio::join!(open(&mut near, "b", &request), answering)
+            .0
+            .unwrap()
     }
 
     #[tokio::test]

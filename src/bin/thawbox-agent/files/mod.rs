@@ -5,7 +5,8 @@
 mod draft;
 
 use std::fs::{self, DirBuilder, File, Metadata, Permissions};
-use std::io::{self, Read};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
@@ -27,7 +28,8 @@ pub fn act(user: &str, path: &str, action: FileAction, connection: &mut Connecti
     let path = &user.locate(path);
     let _rights = user.assume()?;
     let entry = match action {
-        FileAction::Read => return read(path, connection),
+        FileAction::Read => return read(path, 0, None, connection),
+        FileAction::ReadOn { offset, stamp } => return read(path, offset, Some(stamp), connection),
         FileAction::List { after, limit } => {
             let (entries, more) = list(path, after.as_deref(), limit)?;
             return connection.send(&Reply::Entries { entries, more });
@@ -61,8 +63,8 @@ pub fn act(user: &str, path: &str, action: FileAction, connection: &mut Connecti
     connection.send(&Reply::Entry { entry })
 }
 
-/// Sends exactly as many bytes as the entry announces, or fails.
-fn read(path: &Path, connection: &mut Connection) -> Result<()> {
+/// Sends exactly the bytes from `offset` to the size that the entry announces, or fails.
+fn read(path: &Path, offset: u64, stamp: Option<u64>, connection: &mut Connection) -> Result<()> {
     let name = path.display();
     // Looked at first, because merely opening a device or a FIFO has effects.
     let mut file = fs::metadata(path)
@@ -70,18 +72,29 @@ fn read(path: &Path, connection: &mut Connection) -> Result<()> {
         .and_then(|()| sys::open_regular(path, File::options().read(true)))
         .context("read", &name)?;
     let mut entry = describe(path, &file.metadata().context("read", &name)?);
+    let mut announce = |entry: Entry| {
+        if stamp.is_some_and(|stamp| stamp != entry.stamp) {
+            return Err(Error::conflict(format!("{name} changed while it was read")));
+        }
+        connection.send(&Reply::Entry { entry })
+    };
 
     // Files under /proc and /sys claim to be empty or one page long.
     if entry.size <= CHUNK_BYTES as u64 {
         let content = read_unsized(file).context("read", &name)?;
         entry.size = content.len() as u64;
-        connection.send(&Reply::Entry { entry })?;
-        for chunk in content.chunks(CHUNK_BYTES) {
+        entry.stamp = digest(&content);
+        announce(entry)?;
+        let rest = usize::try_from(offset)
+            .ok()
+            .and_then(|at| content.get(at..));
+        for chunk in rest.unwrap_or_default().chunks(CHUNK_BYTES) {
             connection.send_frame(Kind::Data, chunk)?;
         }
     } else {
-        let mut rest = (&mut file).take(entry.size);
-        connection.send(&Reply::Entry { entry })?;
+        file.seek(SeekFrom::Start(offset)).context("read", &name)?;
+        let mut rest = (&mut file).take(entry.size.saturating_sub(offset));
+        announce(entry)?;
         let mut buffer = vec![0; CHUNK_BYTES];
         while rest.limit() > 0 {
             match rest.read(&mut buffer).context("read", &name)? {
@@ -217,7 +230,18 @@ fn describe(path: &Path, metadata: &Metadata) -> Entry {
         gid: metadata.gid(),
         modified_unix_ms: whole_seconds_ms.saturating_add(metadata.mtime_nsec() / 1_000_000),
         symlink_target: target.flatten().map(|to| to.to_string_lossy().into_owned()),
+        // Unlike the time of modification, that of change cannot be set.
+        stamp: digest(&(
+            (metadata.dev(), metadata.ino(), metadata.len()),
+            (metadata.ctime(), metadata.ctime_nsec()),
+        )),
     }
+}
+
+fn digest(value: &impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
 }
 
 #[cfg(test)]

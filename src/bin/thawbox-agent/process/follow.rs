@@ -74,8 +74,10 @@ impl<'a> Follower<'a> {
         if state.is_stalled {
             state.wake_pump();
         }
-        if self.next < state.journal.first() {
-            self.next = state.journal.first();
+        let nearest = self.next.clamp(state.journal.first(), state.journal.end());
+        if nearest != self.next {
+            self.next = nearest;
+            state.journal.advance(self.hold, nearest);
             return Ok(Step::Gap { next: self.next });
         }
         let mut frames = Vec::new();

@@ -62,6 +62,11 @@ impl Journal {
         self.dropped + 1
     }
 
+    /// The number that the next chunk will get.
+    pub fn end(&self) -> u64 {
+        self.first() + self.chunks.len() as u64
+    }
+
     pub fn get(&self, number: u64) -> Option<&Chunk> {
         let index = usize::try_from(number.checked_sub(self.first())?).ok()?;
         self.chunks.get(index)

@@ -14,6 +14,7 @@ mod pump;
 mod stdio;
 mod table;
 mod thrash;
+mod turns;
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
@@ -27,8 +28,9 @@ use self::cgroup::Cgroup;
 use self::journal::Journal;
 use self::stdio::{Input, Terminal};
 pub use self::table::Table;
+use self::turns::Turns;
 use crate::error::{Context, Error, Result};
-use crate::protocol::{Exit, ProcessInfo, PtySize};
+use crate::protocol::{Exit, ProcessInfo, PtySize, Turn};
 use crate::sys::{self, Bell};
 use crate::wire::Connection;
 
@@ -40,6 +42,7 @@ pub struct Process {
     info: ProcessInfo,
     state: Mutex<State>,
     exited: Condvar,
+    turns: Turns,
 }
 
 #[derive(Default)]
@@ -106,11 +109,13 @@ impl Process {
         }
     }
 
-    pub fn signal(&self, signal: i32) -> Result<()> {
+    pub fn signal(&self, signal: i32, turn: Option<Turn>) -> Result<()> {
         let id = &self.info.process_id;
-        self.running()?
-            .signal_leader(signal)
-            .context("send signal", format_args!("{signal} to process {id}"))
+        self.turns.take(turn, |_| {
+            self.running()?
+                .signal_leader(signal)
+                .context("send signal", format_args!("{signal} to process {id}"))
+        })
     }
 
     /// Returns once the tree is gone, so that what it held is free for the next request.
@@ -135,24 +140,29 @@ impl Process {
         Ok(())
     }
 
-    pub fn input(&self, data: &[u8], connection: &Connection) -> Result<()> {
-        let tree = self.running()?;
-        self.open_input()?
-            .write(data, tree.leader_exited(), connection)
+    pub fn input(&self, data: &[u8], turn: Option<Turn>, connection: &Connection) -> Result<()> {
+        self.turns.take(turn, |written| {
+            let tree = self.running()?;
+            self.open_input()?
+                .write(data, written, tree.leader_exited(), connection)
+        })
     }
 
-    pub fn close_stdin(&self, connection: &Connection) -> Result<()> {
-        let tree = self.running()?;
-        let input = self.open_input()?;
-        let Some(terminal) = &tree.terminal else {
-            // The pipe closes when a write that is under way has finished.
-            self.state.lock().input = None;
-            return Ok(());
-        };
-        let keys = terminal
-            .end_of_input(input.is_mid_line())
-            .context("end the input of process", &self.info.process_id)?;
-        input.write(&keys, tree.leader_exited(), connection)
+    pub fn close_stdin(&self, turn: Option<Turn>, connection: &Connection) -> Result<()> {
+        self.turns.take(turn, |_| {
+            let tree = self.running()?;
+            let input = self.open_input()?;
+            let Some(terminal) = &tree.terminal else {
+                // The pipe closes when a write that is under way has finished.
+                self.state.lock().input = None;
+                return Ok(());
+            };
+            // A first try that typed one key of two has ended the line, so this types the other.
+            let keys = terminal
+                .end_of_input(input.is_mid_line())
+                .context("end the input of process", &self.info.process_id)?;
+            input.write(&keys, &mut 0, tree.leader_exited(), connection)
+        })
     }
 
     pub fn resize(&self, size: PtySize) -> Result<()> {

@@ -20,6 +20,7 @@ use super::cgroup::{Cgroup, Occupancy};
 use super::journal::CAPACITY;
 use super::launch::Launch;
 use super::stdio::{Output, Stdio};
+use super::turns::Turns;
 use super::{Process, State, Table, Tree};
 use crate::error::{Context, Result, log_failure};
 use crate::protocol::{CHUNK_BYTES, Exit, ProcessInfo, ProcessSpec};
@@ -86,6 +87,7 @@ impl Pump {
                 ..State::default()
             }),
             exited: Condvar::new(),
+            turns: Turns::default(),
         });
         let timeout = spec.timeout_ms.map(Duration::from_millis);
         let pump = Self {

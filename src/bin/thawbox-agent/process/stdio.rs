@@ -143,13 +143,19 @@ impl Input {
         *self.is_mid_line.lock()
     }
 
-    /// Writes all of `data`, unless `exited` becomes ready or the node leaves first.
-    pub fn write(&self, mut data: &[u8], exited: PollFd, connection: &Connection) -> Result<()> {
+    /// Writes `data` from `written` on, unless `exited` becomes ready or the node leaves first.
+    pub fn write(
+        &self,
+        data: &[u8],
+        written: &mut usize,
+        exited: PollFd,
+        connection: &Connection,
+    ) -> Result<()> {
         let mut is_mid_line = self.is_mid_line.lock();
         let has_room = PollFd::new(self.file.as_fd(), PollFlags::POLLOUT);
         let mut fds = [exited, connection.closed(), has_room];
-        while let Some(last) = data.last() {
-            match (&self.file).write(data) {
+        while *written < data.len() {
+            match (&self.file).write(&data[*written..]) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     sys::wait(&mut fds, None);
                     if sys::is_ready(&fds[1]) {
@@ -158,9 +164,10 @@ impl Input {
                         return Err(Error::conflict("the process exited with its input unread"));
                     }
                 }
-                written => {
-                    data = &data[written.context("write to", "the process's input")?..];
-                    *is_mid_line = !b"\n\r\x04".contains(last);
+                length => {
+                    *written += length.context("write to", "the process's input")?;
+                    let last = data[..*written].last();
+                    *is_mid_line = last.is_some_and(|last| !b"\n\r\x04".contains(last));
                 }
             }
         }

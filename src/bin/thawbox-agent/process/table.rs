@@ -217,6 +217,7 @@ mod tests {
             },
             state: Mutex::default(),
             exited: Default::default(),
+            turns: Default::default(),
         });
         process.state.lock().journal.push(Kind::Stdout, output);
         entries.by_id.insert(id.to_string(), Arc::clone(&process));

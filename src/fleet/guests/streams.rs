@@ -1,0 +1,223 @@
+//! A process's output and input, and a file's bytes, with nothing lost or repeated at a move.
+//!
+//! Each keeps its place, and tells it to the agent over every new link.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::{Stream, stream};
+
+use super::tether::Tether;
+use crate::failure::{Code, Failure};
+use crate::fleet::Fleet;
+use crate::guest::protocol::{CHUNK_BYTES, FileAction, ProcessSpec, PtySize, Request, Turn};
+use crate::guest::{Event, Use};
+use crate::ids::{ProcessId, SandboxId, TenantId};
+
+/// Reads what a process does.
+pub struct Follower {
+    tether: Tether,
+    process: ProcessId,
+    /// The last chunk that was handed on.
+    after: u64,
+}
+
+impl Follower {
+    /// Also returns the pid.
+    pub(super) async fn begin(
+        tether: Tether,
+        process: ProcessId,
+        start: Option<&ProcessSpec>,
+        after: u64,
+    ) -> Result<(Self, u32), Failure> {
+        let mut follower = Self {
+            tether,
+            process,
+            after,
+        };
+        let pid = follower.attach(start).await?;
+        Ok((follower, pid))
+    }
+
+    /// May be repeated even with `start`, since an id starts at most one process.
+    async fn attach(&mut self, start: Option<&ProcessSpec>) -> Result<u32, Failure> {
+        let process = self.process;
+        loop {
+            let agent = self.tether.agent().await.map_err(|failure| match start {
+                // Not to be retried blindly.
+                Some(_) => Code::FailedPrecondition
+                    .because(format!("{failure}, and {process} may have started")),
+                None => failure,
+            })?;
+            let attached = agent.attach(process.into(), start.cloned(), self.after);
+            let attached = attached.await;
+            if let Some(pid) = self.tether.unless_cut(attached)? {
+                return Ok(pid);
+            }
+        }
+    }
+
+    /// Not cancel-safe.
+    pub async fn event(&mut self) -> Result<Event, Failure> {
+        let fleet = self.tether.fleet.clone();
+        let event = fleet.farewell.run_until_cancelled(self.next_event()).await;
+        event.ok_or_else(|| {
+            Code::ServiceUnavailable.because(format!("node {} is shutting down", fleet.node()))
+        })?
+    }
+
+    async fn next_event(&mut self) -> Result<Event, Failure> {
+        loop {
+            let event = self.tether.agent().await?.event().await;
+            let Some(event) = self.tether.unless_cut(event)? else {
+                self.attach(None).await?;
+                continue;
+            };
+            match event {
+                Event::Output { seq, .. } => self.after = seq,
+                Event::Gap { next } => self.after = next.saturating_sub(1),
+                Event::Exited(_) => {}
+            }
+            return Ok(event);
+        }
+    }
+
+    /// Each has a link of its own, so that one which waits holds up no other.
+    pub fn controls(&self) -> Controls {
+        Controls {
+            tether: self.tether.twin(),
+            process: self.process,
+            last: Turn {
+                sender: rand::random(),
+                number: 0,
+            },
+        }
+    }
+}
+
+/// Acts on a process, exactly once and in order.
+pub struct Controls {
+    tether: Tether,
+    process: ProcessId,
+    last: Turn,
+}
+
+impl Controls {
+    /// Waits for as long as the process does not read.
+    pub async fn input(&mut self, data: &[u8]) -> Result<(), Failure> {
+        for chunk in data.chunks(CHUNK_BYTES) {
+            let turn = self.next_turn();
+            loop {
+                let agent = self.tether.agent().await?;
+                let written = agent.input(self.process.into(), turn, chunk).await;
+                if self.tether.unless_cut(written)?.is_some() {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn close_stdin(&mut self) -> Result<(), Failure> {
+        let request = Request::CloseStdin {
+            process_id: self.process.into(),
+            turn: self.next_turn(),
+        };
+        self.perform(&request).await
+    }
+
+    pub async fn signal(&mut self, signal: i32) -> Result<(), Failure> {
+        let request = Request::Signal {
+            process_id: self.process.into(),
+            signal,
+            turn: self.next_turn(),
+        };
+        self.perform(&request).await
+    }
+
+    pub async fn resize(&mut self, size: PtySize) -> Result<(), Failure> {
+        let process_id = self.process.into();
+        self.perform(&Request::Resize { process_id, size }).await
+    }
+
+    fn next_turn(&mut self) -> Option<Turn> {
+        self.last.number += 1;
+        Some(self.last)
+    }
+
+    async fn perform(&mut self, request: &Request) -> Result<(), Failure> {
+        loop {
+            let performed = self.tether.agent().await?.perform(request).await;
+            if self.tether.unless_cut(performed)?.is_some() {
+                return Ok(());
+            }
+        }
+    }
+}
+
+struct Download {
+    tether: Tether,
+    user: String,
+    path: String,
+    offset: u64,
+    stamp: u64,
+}
+
+impl Download {
+    async fn open(&mut self) -> Result<(), Failure> {
+        let (offset, stamp) = (self.offset, self.stamp);
+        let request = Request::File {
+            user: self.user.clone(),
+            path: self.path.clone(),
+            action: match offset {
+                0 => FileAction::Read,
+                _ => FileAction::ReadOn { offset, stamp },
+            },
+        };
+        loop {
+            let opened = self.tether.agent().await?.entry(&request).await;
+            if let Some(entry) = self.tether.unless_cut(opened)? {
+                self.stamp = entry.stamp;
+                return Ok(());
+            }
+        }
+    }
+
+    async fn part(&mut self) -> Result<Option<Bytes>, Failure> {
+        loop {
+            let part = self.tether.agent().await?.read_part().await;
+            match self.tether.unless_cut(part)? {
+                Some(part) => {
+                    self.offset += part.as_ref().map_or(0, |part| part.len() as u64);
+                    return Ok(part);
+                }
+                None => self.open().await?,
+            }
+        }
+    }
+}
+
+impl Fleet {
+    /// A file's bytes. They break off if the sandbox moves and the file has changed since they began.
+    pub async fn read_file(
+        self: &Arc<Self>,
+        tenant: TenantId,
+        id: SandboxId,
+        user: String,
+        path: String,
+    ) -> Result<impl Stream<Item = Result<Bytes, Failure>> + use<>, Failure> {
+        let sandbox = self.usable(tenant, id).await?;
+        let (sandbox, agent) = self.connect(sandbox, Use::Stream).await?;
+        let mut download = Download {
+            tether: Tether::new(self, &sandbox, agent),
+            user,
+            path,
+            offset: 0,
+            stamp: 0,
+        };
+        download.open().await?;
+        Ok(stream::try_unfold(download, |mut download| async move {
+            Ok(download.part().await?.map(|part| (part, download)))
+        }))
+    }
+}
