@@ -13,6 +13,7 @@ mod ids;
 mod keys;
 mod net;
 mod pool;
+mod recovery;
 mod sandbox;
 mod store;
 mod telemetry;

@@ -8,16 +8,19 @@ mod chores;
 mod commits;
 mod db;
 mod endings;
+mod fixtures;
 mod idempotency;
 mod leases;
 mod location;
 mod migrations;
 mod nodes;
+mod notes;
 mod operations;
 mod owners;
 mod pins;
 mod pools;
 mod queue;
+mod recovery;
 mod rows;
 mod sandboxes;
 mod sessions;
@@ -29,6 +32,7 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 mod uploads;
+mod verification;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -37,15 +41,18 @@ pub use actions::{Action, Outcome, Replica};
 pub use commits::{Departure, NewSnapshot, Sequel};
 #[cfg(test)]
 pub use db::Faults;
+pub use fixtures::Fixtures;
 pub use idempotency::Idempotency;
 pub use leases::{Beat, Joined, Registration, Term};
 pub use location::Location;
 pub use nodes::{Load, Node, NodeMode, NodeStatus};
+pub use notes::{Note, SandboxRow, SnapshotRow, Strangers};
 pub use operations::{Operation, Submission};
 pub use owners::Ownership;
 pub use pins::Pinned;
 pub use pools::{PoolKey, PoolSize};
 pub use queue::Run;
+pub use recovery::{Holdings, Pulse, Restoration, WholeRoot};
 pub use sandboxes::{
     Failover, IdleAction, Metadata, Policy, Sandbox, SandboxSpec, Setback, SetbackReason, Shape,
     State,
@@ -53,7 +60,7 @@ pub use sandboxes::{
 pub use sessions::Session;
 pub use snapshots::{SnapshotKind, SnapshotReason, SnapshotRecord};
 pub use templates::Release;
-pub use tenants::{Caller, Role};
+pub use tenants::{Caller, FIRST_TENANT, Role};
 pub use uploads::Upload;
 
 use crate::clock::Clock;

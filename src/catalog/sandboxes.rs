@@ -170,15 +170,7 @@ impl Sandbox {
         Ok(Self {
             id: row.text("id")?,
             tenant: row.text("tenant_id")?,
-            spec: SandboxSpec {
-                name: row.text("name")?,
-                template: row.text("template")?,
-                template_digest: row.text("template_digest")?,
-                shape: row.json("shape_json")?,
-                env: row.json("env_json")?,
-                metadata: row.json("metadata_json")?,
-                policy: row.json("policy_json")?,
-            },
+            spec: spec(row)?,
             state: row.text("state")?,
             setback: row.json("setback_json")?,
             last_failover: row.json("failover_json")?,
@@ -192,6 +184,18 @@ impl Sandbox {
             updated_at: row.time("updated_at")?,
         })
     }
+}
+
+pub(super) fn spec(row: &Record) -> Result<SandboxSpec> {
+    Ok(SandboxSpec {
+        name: row.text("name")?,
+        template: row.text("template")?,
+        template_digest: row.text("template_digest")?,
+        shape: row.json("shape_json")?,
+        env: row.json("env_json")?,
+        metadata: row.json("metadata_json")?,
+        policy: row.json("policy_json")?,
+    })
 }
 
 impl Catalog {

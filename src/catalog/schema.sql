@@ -192,6 +192,12 @@ CREATE INDEX snapshots_by_root ON snapshots (root);
 CREATE INDEX snapshots_to_thin ON snapshots (expires_at) WHERE label IS NULL AND deleted_at IS NULL;
 CREATE INDEX snapshots_to_note ON snapshots (id) WHERE revision > noted;
 
+-- A note is registered before it is written, so one that is not here comes from a later catalog.
+CREATE TABLE notes (
+    id TEXT PRIMARY KEY,
+    sequence BIGINT NOT NULL
+);
+
 CREATE TABLE operations (
     id TEXT PRIMARY KEY,
     tenant_id TEXT NOT NULL REFERENCES tenants,

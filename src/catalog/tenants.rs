@@ -6,6 +6,8 @@ use super::{Catalog, Result};
 use crate::ids::{ApiKeyId, TenantId};
 use crate::keys::KeyId;
 
+pub const FIRST_TENANT: &str = "default";
+
 words!(Role { Operator = "operator" });
 
 /// Whoever showed a valid API key.

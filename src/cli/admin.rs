@@ -9,6 +9,7 @@ use super::Remote;
 use super::nodes::Nodes;
 use super::output::{self, Progress};
 use super::pools::Pools;
+use super::recovery::{Recover, Verify};
 use crate::template::base;
 
 #[derive(clap::Subcommand)]
@@ -26,6 +27,10 @@ pub(super) enum Admin {
     Node(Remote<Nodes>),
     /// List and size warm pools
     Pool(Remote<Pools>),
+    /// Read every snapshot from the bucket, and name what is damaged and whom it affects
+    Verify(Remote<Verify>),
+    /// Rebuild a lost catalog from the bucket, or bring one from a backup up to date
+    Recover(Box<Recover>),
 }
 
 impl Admin {
@@ -34,6 +39,8 @@ impl Admin {
             Self::BaseImage { dir, debian_mirror } => (dir, debian_mirror),
             Self::Node(command) => return command.run(),
             Self::Pool(command) => return command.run(),
+            Self::Verify(command) => return command.run(),
+            Self::Recover(command) => return super::block_on(command.run()),
         };
         let progress = Progress::start();
         base::ensure(&dir, &debian_mirror, &|stage| progress.report(stage))?;

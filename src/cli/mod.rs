@@ -15,6 +15,7 @@ mod nodes;
 mod output;
 mod pools;
 mod process;
+mod recovery;
 mod sandboxes;
 mod serve;
 mod signals;

@@ -5,10 +5,9 @@ use std::path::Path;
 
 use super::Fleet;
 use super::founding::create_key;
-use crate::catalog::{Caller, Role};
+use crate::catalog::{Caller, FIRST_TENANT, Role};
 use crate::failure::{Code, Failure};
 
-const FIRST_TENANT: &str = "default";
 const SHORTEST_KEY: usize = 16;
 
 /// A key is long and random, so a fast hash is enough.

@@ -30,7 +30,7 @@ pub async fn found(
     match (in_bucket, catalog.setting::<FleetId>(FLEET_ID).await?) {
         (Some(fleet), None) => {
             return refuse(format!(
-                "the store belongs to {fleet}, but the catalog is empty: give --catalog that fleet's catalog"
+                "the store belongs to {fleet}, but the catalog is empty: give --catalog that fleet's catalog or, if it is lost, run `thawbox admin recover`"
             ));
         }
         (None, Some(fleet)) if platform_key.is_some() => {

@@ -11,6 +11,7 @@ mod guests;
 mod lifecycle;
 mod membership;
 mod nodes;
+mod notes;
 mod peers;
 mod placement;
 mod pools;
@@ -40,6 +41,7 @@ use crate::pool::Pools;
 use crate::sandbox::{Host, Sandboxes};
 use crate::template::Templates;
 use admission::Admission;
+use notes::NoteKeeper;
 use peers::Peers;
 use placement::Placement;
 use tokens::Tokens;
@@ -61,6 +63,7 @@ pub struct Fleet {
     peers: Arc<Peers>,
     admission: Arc<Admission>,
     placement: Arc<Placement>,
+    notes: Arc<NoteKeeper>,
     tokens: Tokens,
     /// Ends the streams that this node serves, once it is about to exit.
     farewell: CancellationToken,
@@ -82,7 +85,9 @@ impl Fleet {
             peers.clone(),
             admission.clone(),
         ));
+        let notes = Arc::new(NoteKeeper::new(&host.vault));
         let wiring = Wiring {
+            notes: notes.clone(),
             catalog: host.catalog.clone(),
             templates: templates.clone(),
             pools: pools.clone(),
@@ -99,6 +104,7 @@ impl Fleet {
             peers,
             admission,
             placement,
+            notes,
             tokens: Tokens::new(master, "thawbox 2026-12 attach tokens"),
             farewell: CancellationToken::new(),
         })
@@ -127,7 +133,9 @@ impl Fleet {
     }
 
     /// Tells the bucket of changes that no root shows, so that a recovery keeps them.
-    async fn keep_notes(&self) {}
+    async fn keep_notes(&self) {
+        self.notes.keep().await;
+    }
 
     fn catalog(&self) -> &Catalog {
         &self.host.catalog

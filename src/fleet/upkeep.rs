@@ -11,6 +11,7 @@ use prometheus::{Gauge, IntGauge};
 use tokio::task::JoinSet;
 
 use super::Fleet;
+use super::notes::NOTE_EVERY;
 use crate::failure::{Code, Failure};
 use crate::sandbox::blocking;
 use crate::telemetry::register;
@@ -41,6 +42,11 @@ impl Fleet {
             self.clone()
                 .repeat("thin snapshots", THIN_EVERY, Self::thin),
         );
+        duties.spawn(self.clone().repeat(
+            "write a note to the bucket",
+            NOTE_EVERY,
+            Self::note_what_is_due,
+        ));
         duties.spawn(self.clone().repeat(
             "forget old idempotency keys",
             FORGET_EVERY,

@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use serde::de::IgnoredAny;
 
 use super::admission::Admission;
+use super::notes::NoteKeeper;
 use super::peers::Peers;
 use super::placement::Placement;
 use super::requests::{PREFETCH_FOR, PeerRequest};
@@ -24,6 +25,7 @@ pub struct Wiring {
     pub peers: Arc<Peers>,
     pub admission: Arc<Admission>,
     pub placement: Arc<Placement>,
+    pub notes: Arc<NoteKeeper>,
 }
 
 #[async_trait]
@@ -78,5 +80,7 @@ impl Surroundings for Wiring {
             .map(drop)
     }
 
-    async fn keep_notes(&self) {}
+    async fn keep_notes(&self) {
+        self.notes.keep().await;
+    }
 }

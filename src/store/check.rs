@@ -14,7 +14,7 @@ use super::format::object::{Object, Sealer};
 use super::format::pack::{PREAMBLE_LEN, PackIndex, PackInfo};
 use super::format::wire::narrow;
 use super::snapshot::Version;
-use super::{PackId, RootId, Store, StoreError};
+use super::{PackId, RootId, Snapshot, Store, StoreError};
 use crate::keys::KeyId;
 
 /// How many frames, of about 64 KiB at most, are fetched and held at a time.
@@ -53,6 +53,16 @@ impl Store {
             packs: HashMap::new(),
             bytes: 0,
         }
+    }
+}
+
+impl Snapshot {
+    /// Every pack that the present root needs, with its key and its size in bytes.
+    pub fn needs(&self) -> Vec<(PackId, KeyId, u64)> {
+        let version = self.version();
+        let packs = version.contents.packs.values().map(|pack| pack.info);
+        let need = |info: PackInfo| (info.id(), info.header.key(), info.index.range().end);
+        packs.map(need).collect()
     }
 }
 

@@ -9,16 +9,14 @@ use crate::ids::NoteId;
 use crate::keys::KeyId;
 
 impl Store {
-    /// Stores a new note. It is durable in the bucket when this returns.
-    pub fn write_note(&self, key: KeyId, contents: &[u8]) -> Result<NoteId, StoreError> {
-        let id = NoteId::generate();
+    /// Stores a note under an id that is new. It is durable in the bucket when this returns.
+    pub fn write_note(&self, id: NoteId, key: KeyId, contents: &[u8]) -> Result<(), StoreError> {
         let object = Object::Note(id);
         let sealer = self.keyring.sealer(object, Header::new(object, key))?;
         let compressed = zstd::bulk::compress(contents, 0).expect("any bytes compress");
         let mut bytes = sealer.header.as_bytes().to_vec();
         sealer.append(&mut bytes, &compressed);
-        self.bucket.put(object, bytes.into()).wait()?;
-        Ok(id)
+        self.bucket.put(object, bytes.into()).wait()
     }
 
     pub fn read_note(&self, note: Listed<NoteId>) -> Result<Vec<u8>, StoreError> {

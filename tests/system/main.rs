@@ -24,6 +24,7 @@ mod peers;
 mod placement;
 mod pools;
 mod pressure;
+mod recovery;
 mod s3;
 mod shapes;
 mod snapshots;

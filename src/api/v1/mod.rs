@@ -11,6 +11,7 @@ mod processes;
 mod sandboxes;
 mod snapshots;
 mod socket;
+mod verify;
 
 use std::sync::Arc;
 
@@ -66,6 +67,7 @@ pub fn routes() -> (Router<Arc<Fleet>>, utoipa::openapi::OpenApi) {
         routes!(snapshots::memory),
         routes!(snapshots::disk),
         routes!(pools::list, pools::set),
+        routes!(verify::verify),
     ];
     let error = ContentBuilder::new()
         .schema(Some(Ref::from_schema_name("Error")))

@@ -125,6 +125,16 @@ impl Launch {
         process.log()
     }
 
+    /// Runs another command that takes a node's options.
+    pub fn run(self, words: &[&str]) -> std::process::Output {
+        let mut command = Command::new(&self.binary);
+        command.args(words).env_clear().envs(&self.env);
+        for (name, value) in &self.flags {
+            command.arg(format!("--{name}")).arg(value);
+        }
+        command.output().unwrap()
+    }
+
     fn spawn(self) -> Process {
         let file = |kind| self.scratch.path().join(format!("{}.{kind}", self.name));
         let (stdout, log) = (file("out"), file("log"));

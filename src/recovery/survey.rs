@@ -1,0 +1,127 @@
+//! Reads every root and note of the bucket, and lists its packs.
+//!
+//! Damage is a finding. Anything else that keeps an object from being read ends the survey, so
+//! that an outage is never taken for a loss.
+
+use std::collections::HashMap;
+
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::claim::Claim;
+use super::{blocking, notes};
+use crate::catalog::Note;
+use crate::failure::Failure;
+use crate::ids::NoteId;
+use crate::keys::KeyId;
+use crate::store::{Listed, Named, PackId, Priority, RootId, Snapshot, Store, StoreError};
+
+const PARALLEL_READS: usize = 32;
+
+#[derive(Default)]
+pub struct Survey {
+    pub roots: Vec<FoundRoot>,
+    pub unreadable_roots: Vec<(RootId, String)>,
+    pub packs: HashMap<PackId, Listed<PackId>>,
+    pub notes: Vec<(NoteId, Result<Note, String>)>,
+}
+
+pub struct FoundRoot {
+    pub listed: Listed<RootId>,
+    pub key: KeyId,
+    /// The roots that compaction made it from, the original first.
+    pub replaces: Vec<RootId>,
+    pub packs: Vec<(PackId, KeyId)>,
+    /// What is wrong with one of its packs.
+    pub flaw: Option<String>,
+
+    pub claim: Option<Box<Claim>>,
+}
+
+impl Survey {
+    pub async fn take(store: &Store, progress: &dyn Fn(&str)) -> Result<Self, Failure> {
+        progress("listing the bucket");
+        let roots = blocking(store, Priority::Fault, list::<RootId>).await??;
+        let packs = blocking(store, Priority::Fault, list::<PackId>).await??;
+        let listed_notes = notes::list(store).await?;
+        let mut survey = Self {
+            packs: packs.into_iter().map(|pack| (pack.id, pack)).collect(),
+            ..Self::default()
+        };
+
+        progress(&format!(
+            "reading {} roots and {} notes",
+            roots.len(),
+            listed_notes.len()
+        ));
+        let read = |note: Listed<NoteId>| async move {
+            Ok::<_, Failure>(notes::read(store, note).await?.map(|read| (note.id, read)))
+        };
+        let read = stream::iter(listed_notes)
+            .map(read)
+            .buffered(PARALLEL_READS);
+        survey.notes = read
+            .try_collect::<Vec<_>>()
+            .await?
+            .into_iter()
+            .flatten()
+            .collect();
+
+        let open = |root: Listed<RootId>| {
+            blocking(store, Priority::Fault, move |store| {
+                (root, store.open_snapshot(root.id))
+            })
+        };
+        let mut opened = stream::iter(roots).map(open).buffered(PARALLEL_READS);
+        while let Some((listed, snapshot)) = opened.try_next().await? {
+            let found = match snapshot {
+                Ok(snapshot) => survey.describe(listed, &snapshot),
+                Err(error) => Err(damage(error)?),
+            };
+            match found {
+                Ok(root) => survey.roots.push(root),
+                Err(problem) => survey.unreadable_roots.push((listed.id, problem)),
+            }
+        }
+        Ok(survey)
+    }
+
+    fn describe(&self, listed: Listed<RootId>, snapshot: &Snapshot) -> Result<FoundRoot, String> {
+        let needs = snapshot.needs();
+        let flaw = needs
+            .iter()
+            .find_map(|(id, _, bytes)| match self.packs.get(id) {
+                None => Some(format!("packs/{id} is missing from the bucket")),
+                Some(pack) if pack.bytes < *bytes => Some(format!("packs/{id} is truncated")),
+                Some(_) => None,
+            });
+        let new = needs
+            .iter()
+            .filter(|(id, ..)| id.upload() == listed.id.upload());
+        let added_bytes = listed.bytes + new.map(|(.., bytes)| bytes).sum::<u64>();
+        let claim = Claim::of(snapshot, added_bytes)
+            .map_err(|error| format!("roots/{} is malformed: {error}", listed.id))?;
+        Ok(FoundRoot {
+            listed,
+            key: snapshot.key(),
+            replaces: snapshot.replaces(),
+            packs: needs.into_iter().map(|(id, key, _)| (id, key)).collect(),
+            flaw,
+            claim: claim.map(Box::new),
+        })
+    }
+}
+
+pub fn list<I: Named>(store: &Store) -> Result<Vec<Listed<I>>, StoreError> {
+    Ok(store.list().collect::<Result<Vec<_>, _>>()?.concat())
+}
+
+/// Tells what is wrong with an object from the errors that say nothing about it.
+pub fn damage(error: StoreError) -> Result<String, StoreError> {
+    match error {
+        StoreError::Missing(_)
+        | StoreError::Truncated { .. }
+        | StoreError::Corrupt { .. }
+        | StoreError::Malformed { .. } => Ok(error.to_string()),
+        _ => Err(error),
+    }
+}
