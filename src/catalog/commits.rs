@@ -60,7 +60,7 @@ impl Catalog {
             let captured_at = snapshots::still_stored(&mut tx, earlier).await?;
             set_head(&mut tx, owner, earlier, captured_at, true).await?;
             sandboxes::begin_epoch(&mut tx, owner.sandbox).await?;
-        } else if snapshot.kind == SnapshotKind::Full || sandbox.head.is_none() {
+        } else if snapshot.kind == SnapshotKind::Full || !has_memory(&mut tx, sandbox.head).await? {
             let shared = matches!(contents, NewSnapshot::Sharing(_));
             let captured_at = sandbox.last_durable_at.filter(|_| shared);
             let captured_at = captured_at.unwrap_or(snapshot.created_at);
@@ -120,6 +120,11 @@ async fn insert(
     .execute(tx)
     .await?;
     Ok(())
+}
+
+async fn has_memory(tx: &mut Transaction, snapshot: Option<SnapshotId>) -> Result<bool> {
+    let full = query("SELECT 1 FROM snapshots WHERE id = $1 AND kind = 'full'");
+    full.bind(snapshot.map(String::from)).finds_any(tx).await
 }
 
 /// `untold` says that no root shows this to be the head.

@@ -96,8 +96,12 @@ pub async fn lose_node(
         }
         let message =
             format!("node {node} {what_happened}; what it did after its newest snapshot is lost");
+        // Its tenant wanted it to stop, and may have paused it before.
+        let leaving_as_asked = sandbox.state == State::Suspending && sandbox.setback.is_none();
         let setback = Setback {
-            paused: sandbox.state == State::Paused && sandbox.setback.is_none(),
+            paused: (sandbox.setback.as_ref())
+                .map_or(sandbox.state == State::Paused, |setback| setback.paused)
+                || leaving_as_asked,
             ..Setback::new(SetbackReason::NodeLost, message)
         };
         lose_work(tx, &sandbox, &setback).await?;
@@ -129,18 +133,23 @@ pub async fn lose_node(
     }
 
     let freed = query(
-        "UPDATE operations SET node = NULL, started_at = NULL, placed_at = 0
-         WHERE node = $1 AND completed_at IS NULL RETURNING id, attempt",
+        "UPDATE operations SET node = NULL, started_at = NULL, placed_at = 0, updated_at = $2
+         WHERE node = $1 AND completed_at IS NULL RETURNING id, sandbox_id, attempt",
     );
-    for row in freed.bind(node).fetch_all(&mut *tx).await? {
+    for row in freed.bind(node).bind(tx.now()).fetch_all(&mut *tx).await? {
         if row.number::<u32>("attempt")? >= MOST_ATTEMPTS {
             let why = format!("node {node} {what_happened}, and too many had tried before it");
             finish(
                 tx,
                 row.text("id")?,
-                &Err(Code::OperationFailed.because(why)),
+                &Err(Code::OperationFailed.because(&why)),
             )
             .await?;
+            let sandbox = sandboxes::lock(tx, row.text("sandbox_id")?).await?;
+            if sandbox.owner.is_none() && sandbox.is_moving() {
+                let setback = Setback::new(SetbackReason::StartFailed, why);
+                release(tx, sandbox.ownership(), Some(&setback)).await?;
+            }
         }
     }
     Ok(lost)

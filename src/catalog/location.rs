@@ -43,9 +43,12 @@ impl FromStr for Location {
 }
 
 fn postgres(text: &str) -> Result<Location, String> {
-    let url = Url::parse(text).map_err(|error| {
-        format!("{error}; percent-encode any `/`, `?`, `#` or `@` in the password")
-    })?;
+    const ADVICE: &str = "percent-encode any `/`, `?`, `#` or `@` in the password";
+    let url = Url::parse(text).map_err(|error| format!("{error}; {ADVICE}"))?;
+    // Part of the password would otherwise pass for the port or the database, and be shown.
+    if url.username().is_empty() && text.contains('@') {
+        return Err(format!("expected USER:PASSWORD before the `@`; {ADVICE}"));
+    }
     let mut names = url.query_pairs().map(|(name, _)| name);
     if names.any(|name| name != "user" && !PARAMETERS.contains(&&*name)) {
         let known = PARAMETERS.join(", ");
@@ -128,6 +131,7 @@ mod tests {
             "postgres://u:hunter2@db.test/fleet?ssl_mode=disable",
             "postgres://u:hunter2@db.test/fleet?sslmode=maybe",
             "postgres://u:hunter2/x@db.test/fleet",
+            "postgres://u:4/hunter2@db.test/fleet",
             "mysql://u:hunter2@db.test/fleet",
         ] {
             let shown = shown(url);

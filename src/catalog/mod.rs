@@ -34,7 +34,6 @@ mod tests;
 mod uploads;
 mod verification;
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use actions::{Action, Outcome, Replica};
@@ -154,7 +153,7 @@ pub struct Catalog {
     hasty: Db,
     /// Has a connection of its own, so that no burst of requests delays a renewal.
     leases: Db,
-    operation_ended: Arc<tokio::sync::Notify>,
+    operation_ended: tokio::sync::broadcast::Sender<OperationId>,
 }
 
 impl Catalog {
@@ -178,7 +177,7 @@ impl Catalog {
             hasty: db.hasty(),
             leases: Db::new(location, 1).hasty(),
             db,
-            operation_ended: Arc::default(),
+            operation_ended: tokio::sync::broadcast::Sender::new(256),
         })
     }
 

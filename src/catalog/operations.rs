@@ -90,7 +90,8 @@ impl Catalog {
     ) -> Result<Option<Operation>> {
         let began = tokio::time::Instant::now();
         loop {
-            let ended_here = self.operation_ended.notified();
+            let mut endings = self.operation_ended.subscribe();
+            let ended_here = async { while endings.recv().await.is_ok_and(|ended| ended != id) {} };
             let found = self.operation(id).await;
             let waited = began.elapsed();
             match &found {
@@ -289,7 +290,9 @@ async fn insert(
     };
     query(format!(
         "INSERT INTO operations (id, tenant_id, sandbox_id, turn, request_id, action_json, snapshot_id, node, part_of, created_at, updated_at)
-         SELECT $1, $2, $3, COALESCE({turn}, 1), $4, $5, $6, $7, $8, $9, $9 FROM operations WHERE sandbox_id = $3",
+         SELECT $1, $2, $3, COALESCE({turn}, 1), $4, $5, $6,
+             (SELECT name FROM nodes WHERE name = $7 AND present = 1), $8, $9, $9
+         FROM operations WHERE sandbox_id = $3",
     ))
     .bind(id.to_string())
     .bind(by.tenant.to_string())

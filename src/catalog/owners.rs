@@ -109,9 +109,10 @@ impl Catalog {
     }
 
     /// Keeps a sandbox that the fleet has suspended from waking unasked.
-    pub async fn stay_suspended(&self, last: Ownership) -> Result<()> {
+    pub async fn stay_suspended(&self, last: Ownership, run: Run) -> Result<()> {
         let mut tx = self.begin().await?;
         confirm(&mut tx, last).await?;
+        queue::confirm(&mut tx, run).await?;
         release(&mut tx, last, None).await?;
         tx.commit().await
     }

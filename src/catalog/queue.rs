@@ -15,7 +15,7 @@ use crate::failure::Failure;
 use crate::ids::{OperationId, SandboxId};
 
 /// How long a node has to place an operation before another tries.
-const PLACING: Duration = Duration::from_secs(5);
+const PLACING: Duration = Duration::from_secs(3);
 
 /// Joins each sandbox, as `s`, to its oldest open operation.
 const NEXT: &str = "
@@ -48,8 +48,10 @@ impl Run {
 impl Catalog {
     /// The sandboxes for which `node` has something to do.
     pub async fn due_on(&self, node: &str) -> Result<Vec<SandboxId>> {
+        // In two halves, each of which has an index.
+        let due = format!("SELECT o.sandbox_id FROM operations o {NEXT} AND {FALLS_TO} = $1");
         let rows = query(format!(
-            "SELECT o.sandbox_id FROM operations o {NEXT} AND {FALLS_TO} = $1"
+            "{due} AND o.node = $1 UNION {due} AND s.owner = $1"
         ));
         let rows = rows.bind(node).fetch_all(&self.db).await?;
         rows.iter().map(|row| row.text("sandbox_id")).collect()
@@ -97,7 +99,7 @@ impl Catalog {
             endings::finish(&mut tx, run.operation, outcome).await?;
         }
         tx.commit().await?;
-        self.operation_ended.notify_waiters();
+        let _ = self.operation_ended.send(run.operation);
         Ok(())
     }
 
@@ -117,11 +119,10 @@ impl Catalog {
         tx.commit().await
     }
 
-    /// Takes on up to `limit` operations whose turn has come, but that have no node which is up.
+    /// Takes on up to `limit` operations whose turn has come, but that have no node.
     pub async fn claim_unplaced(&self, limit: u32) -> Result<Vec<Operation>> {
         let rows = query(format!(
-            "{SELECT} {NEXT} AND o.started_at IS NULL AND s.owner IS NULL AND ABS($1 - o.placed_at) > $2
-               AND NOT EXISTS (SELECT 1 FROM nodes WHERE name = o.node AND present = 1)
+            "{SELECT} {NEXT} AND o.node IS NULL AND s.owner IS NULL AND ABS($1 - o.placed_at) > $2
              ORDER BY o.id LIMIT $3"
         ));
         let rows = rows.bind(self.now()).bind(micros(PLACING)).bind(limit);
@@ -151,8 +152,8 @@ impl Catalog {
         let mut tx = self.begin_hasty().await?;
         sandboxes::lock(&mut tx, unplaced.sandbox).await?;
         let write = query(
-            "UPDATE operations SET node = $3 WHERE id = $1 AND attempt = $2 AND started_at IS NULL AND completed_at IS NULL
-               AND NOT EXISTS (SELECT 1 FROM nodes WHERE name = operations.node AND present = 1)",
+            "UPDATE operations SET node = (SELECT name FROM nodes WHERE name = $3 AND present = 1)
+             WHERE id = $1 AND attempt = $2 AND node IS NULL AND completed_at IS NULL",
         );
         let write = write.bind(unplaced.id.to_string()).bind(unplaced.attempt);
         let placed = write
@@ -164,7 +165,7 @@ impl Catalog {
             endings::finish(&mut tx, unplaced.id, &Err(failure)).await?;
         }
         tx.commit().await?;
-        self.operation_ended.notify_waiters();
+        let _ = self.operation_ended.send(unplaced.id);
         Ok(placed)
     }
 
@@ -223,12 +224,16 @@ pub(super) async fn continue_as(
     node: &str,
 ) -> Result<()> {
     confirm(tx, run).await?;
-    query("UPDATE operations SET action_json = $2, node = $3, started_at = NULL, updated_at = $4 WHERE id = $1")
-        .bind(run.operation.to_string())
-        .bind(json(action))
-        .bind(node)
-        .bind(tx.now())
-        .execute(tx)
-        .await?;
+    query(
+        "UPDATE operations SET action_json = $2, started_at = NULL, placed_at = 0, updated_at = $4,
+             node = (SELECT name FROM nodes WHERE name = $3 AND present = 1)
+         WHERE id = $1",
+    )
+    .bind(run.operation.to_string())
+    .bind(json(action))
+    .bind(node)
+    .bind(tx.now())
+    .execute(tx)
+    .await?;
     Ok(())
 }

@@ -28,6 +28,7 @@ words!(SetbackReason {
     Migrating = "migrating",
     NodeLost = "node_lost",
     NodeStopped = "node_stopped",
+    RollingBack = "rolling_back",
     RuntimeLost = "runtime_lost",
     StartFailed = "start_failed",
 });
@@ -42,7 +43,7 @@ words!(IdleAction {
 pub struct Setback {
     pub reason: SetbackReason,
     pub message: String,
-    /// Whether its tenant had paused it, so that it must not run unasked.
+    /// Whether its tenant had stopped it, so that it must not run unasked.
     pub paused: bool,
 }
 
@@ -58,7 +59,7 @@ impl Setback {
     /// Whether the fleet wakes the sandbox as soon as it can.
     pub(super) fn is_passing(&self) -> bool {
         match self.reason {
-            SetbackReason::Migrating => true,
+            SetbackReason::Migrating | SetbackReason::RollingBack => true,
             SetbackReason::NodeLost => !self.paused,
             _ => false,
         }
@@ -158,11 +159,14 @@ impl Sandbox {
 
     /// Whether it is, or is about to be, suspended by the fleet and not by its tenant.
     pub fn wakes_on_use(&self) -> bool {
-        use SetbackReason::{Idle, Migrating, NodeLost, NodeStopped};
+        use SetbackReason::{Idle, Migrating, NodeLost, NodeStopped, RollingBack};
         matches!(self.state, State::Suspending | State::Suspended)
             && self.setback.as_ref().is_some_and(|setback| {
                 !setback.paused
-                    && matches!(setback.reason, Idle | Migrating | NodeLost | NodeStopped)
+                    && matches!(
+                        setback.reason,
+                        Idle | Migrating | NodeLost | NodeStopped | RollingBack
+                    )
             })
     }
 

@@ -184,12 +184,14 @@ CREATE TABLE snapshots (
     created_at BIGINT NOT NULL,
     -- When it is thinned, unless it has a label or is a head by then.
     expires_at BIGINT,
+    -- When an expired head is next looked at.
+    thin_at BIGINT,
     deleted_at BIGINT
 );
 CREATE INDEX snapshots_by_tenant ON snapshots (tenant_id, id) WHERE deleted_at IS NULL;
 CREATE INDEX snapshots_by_sandbox ON snapshots (sandbox_id, id);
 CREATE INDEX snapshots_by_root ON snapshots (root);
-CREATE INDEX snapshots_to_thin ON snapshots (expires_at) WHERE label IS NULL AND deleted_at IS NULL;
+CREATE INDEX snapshots_to_thin ON snapshots ((COALESCE(thin_at, expires_at))) WHERE label IS NULL AND deleted_at IS NULL;
 CREATE INDEX snapshots_to_note ON snapshots (id) WHERE revision > noted;
 
 -- A note is registered before it is written, so one that is not here comes from a later catalog.
@@ -208,6 +210,7 @@ CREATE TABLE operations (
     -- The snapshot that the action names.
     snapshot_id TEXT,
     -- Runs it if the sandbox has no owner by then. Once it has started, the node that runs it.
+    -- While the operation is open, this is a node that is present, or null.
     node TEXT,
     -- The last node that could not run it.
     passed_by TEXT,
@@ -226,6 +229,7 @@ CREATE TABLE operations (
     UNIQUE (sandbox_id, turn)
 );
 CREATE INDEX operations_by_fork ON operations (part_of) WHERE part_of IS NOT NULL;
+CREATE INDEX open_operations_by_node ON operations (node) WHERE completed_at IS NULL;
 CREATE INDEX open_operations ON operations (sandbox_id, turn) WHERE completed_at IS NULL;
 
 CREATE TABLE sessions (

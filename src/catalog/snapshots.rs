@@ -162,25 +162,41 @@ impl Catalog {
 
     /// Deletes the snapshots that have expired, and returns how many.
     pub async fn thin(&self) -> Result<u64> {
+        const DUE: &str =
+            "COALESCE(thin_at, expires_at) <= $1 AND label IS NULL AND deleted_at IS NULL";
         let mut thinned = 0;
         loop {
             let mut tx = self.begin().await?;
-            // The outer test is made again on a row that was labelled meanwhile.
-            let batch = query(
-                "UPDATE snapshots SET deleted_at = $1, revision = revision + 1
-                 WHERE label IS NULL AND deleted_at IS NULL AND id IN (
-                     SELECT id FROM snapshots s WHERE expires_at <= $1 AND label IS NULL AND deleted_at IS NULL
-                       AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = s.id)
-                     LIMIT $2)",
-            );
-            let batch = batch
+            let due = query(format!("SELECT id FROM snapshots WHERE {DUE} LIMIT $2"));
+            let due = due
                 .bind(tx.now())
                 .bind(THINNED_AT_ONCE)
+                .fetch_all(&mut tx)
+                .await?;
+            let due: Vec<String> = due
+                .iter()
+                .map(|row| row.text("id"))
+                .collect::<Result<_>>()?;
+            if due.is_empty() {
+                return Ok(thinned);
+            }
+            let delete = query(format!(
+                "UPDATE snapshots SET deleted_at = $1, revision = revision + 1
+                 WHERE id = ANY($2) AND {DUE} AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = snapshots.id)"
+            ));
+            thinned += delete
+                .bind(tx.now())
+                .bind(due.clone())
                 .execute(&mut tx)
                 .await?;
+            // A head may stay one for years, so it is looked at less and less often.
+            let put_off = query(format!(
+                "UPDATE snapshots SET thin_at = $1 + 1 + ($1 - expires_at) / 4 WHERE id = ANY($2) AND {DUE}"
+            ));
+            let more = due.len() >= THINNED_AT_ONCE as usize;
+            put_off.bind(tx.now()).bind(due).execute(&mut tx).await?;
             tx.commit().await?;
-            thinned += batch;
-            if batch < THINNED_AT_ONCE.into() {
+            if !more {
                 return Ok(thinned);
             }
         }

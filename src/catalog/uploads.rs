@@ -31,7 +31,7 @@ impl Catalog {
     pub async fn register_upload(&self, id: UploadId, key: KeyId, term: &Term) -> Result<()> {
         let mut tx = self.begin().await?;
         leases::confirm(&mut tx, term).await?;
-        query("INSERT INTO uploads (id, key_id, node, created_at) VALUES ($1, $2, $3, $4)")
+        query("INSERT INTO uploads (id, key_id, node, created_at) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING")
             .bind(id.to_string())
             .bind(key.to_string())
             .bind(&term.node)

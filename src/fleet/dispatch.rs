@@ -17,6 +17,7 @@ use crate::sandbox::{Step, decide};
 const LOOK_FOR_WORK_EVERY: Duration = Duration::from_secs(1);
 /// How much of a dead node's work one node takes on at a look.
 const BATCH: u32 = 32;
+const CREATE_WAITS_FOR: Duration = Duration::from_secs(20);
 const WAKE_AGAIN_AFTER: Duration = Duration::from_secs(5);
 
 impl Fleet {
@@ -96,6 +97,13 @@ impl Fleet {
             }
             None => Ok(self.node().into()),
         };
+        // Any other start can be asked for again, but a create that fails takes its sandbox with it.
+        if let (Err(refusal), Action::Create { node: None, .. }) = (&node, action)
+            && refusal.code.is_retryable()
+            && self.catalog().clock().now() < operation.updated_at + CREATE_WAITS_FOR
+        {
+            return Err(refusal.clone());
+        }
         let placed = self
             .catalog()
             .place(&operation, node.as_deref().map_err(Failure::clone))

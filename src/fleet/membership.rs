@@ -91,6 +91,7 @@ impl Fleet {
                 Ok(false) => return self.name_taken(),
                 Err(error) => {
                     tracing::warn!(%error, "cannot renew the lease");
+                    self.sandboxes.excuse_idleness();
                     sleep(every.min(RENEW_AGAIN_AFTER)).await;
                 }
             }
@@ -115,6 +116,9 @@ impl Fleet {
         loop {
             let held = self.lease().is_held();
             self.sandboxes.enforce_lease();
+            if !held {
+                self.sandboxes.excuse_idleness();
+            }
             match (std::mem::replace(&mut was_held, held), held) {
                 (true, false) => {
                     tracing::error!("the lease has lapsed, so this node's guests are stopped");

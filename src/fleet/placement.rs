@@ -63,36 +63,45 @@ impl Placement {
             self.check_wanted(name, need).await?;
             return self.reserve(name, need).await.map(|()| name.clone());
         }
-        let fleet = self.nodes().await?;
-        let candidates = rank(&fleet, need, &self.host.node);
-        let mut refusal = None;
-        let mut long_shots = 0;
-        for node in &candidates {
-            let here = node.name == self.host.node;
-            long_shots += usize::from(!here && !fits_in(&node.load, need));
-            let _turn = match here {
-                true => None,
-                false if long_shots > LONG_SHOTS => continue,
-                false => Some(self.asking.acquire().await),
+        let (mut tried, mut long_shots) = (Vec::new(), 0);
+        let mut refusal: Option<(String, Failure)> = None;
+        let mut turn = None;
+        loop {
+            let fleet = self.nodes().await?;
+            let candidates = rank(&fleet, need, &self.host.node);
+            let worth_asking = |node: &Node| {
+                node.name == self.host.node
+                    || !self.has_just_refused(&node.name, need)
+                        && (long_shots < LONG_SHOTS || fits_in(&node.load, need))
             };
-            if here || !self.has_just_refused(&node.name, need) {
-                match self.reserve(&node.name, need).await {
-                    Ok(()) => return Ok(node.name.clone()),
-                    Err(failure) if here || refusal.is_none() => {
-                        refusal = Some((&node.name, failure))
-                    }
-                    Err(_) => {}
+            let Some(node) = candidates
+                .iter()
+                .find(|node| !tried.contains(&node.name) && worth_asking(node))
+            else {
+                return Err(match refusal {
+                    Some((_, only)) if candidates.len() == 1 => only,
+                    Some((name, one)) => Code::CapacityUnavailable
+                        .because(format!("no node has room; on {name}, {one}")),
+                    None if candidates.is_empty() => self.why_none(&fleet, need),
+                    None => Code::CapacityUnavailable.because("no node has room"),
+                });
+            };
+            let here = node.name == self.host.node;
+            if !here && turn.is_none() {
+                // Much may be heard during the wait, so the nodes are then ranked again.
+                turn = Some(self.asking.acquire().await);
+                continue;
+            }
+            long_shots += usize::from(!here && !fits_in(&node.load, need));
+            tried.push(node.name.clone());
+            match self.reserve(&node.name, need).await {
+                Ok(()) => return Ok(node.name.clone()),
+                Err(failure) if here || refusal.is_none() => {
+                    refusal = Some((node.name.clone(), failure))
                 }
+                Err(_) => {}
             }
         }
-        Err(match refusal {
-            Some((_, only)) if candidates.len() == 1 => only,
-            Some((name, one)) => {
-                Code::CapacityUnavailable.because(format!("no node has room; on {name}, {one}"))
-            }
-            None if candidates.is_empty() => self.why_none(&fleet, need),
-            None => Code::CapacityUnavailable.because("no node has room"),
-        })
     }
 
     pub async fn unplace(&self, node: &str, sandbox: SandboxId) {

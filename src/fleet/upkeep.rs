@@ -129,16 +129,16 @@ impl Fleet {
     }
 
     async fn tidy(self: Arc<Self>) -> Result<(), Failure> {
-        // The task of a sandbox that was taken from this node discards its VM.
-        let present = self.sandboxes.present();
+        // A task discards a VM that was taken from this node, and gives up a sandbox that has none.
+        let present: HashSet<_> = self.sandboxes.present().into_iter().collect();
         let owned: HashSet<_> = self
             .catalog()
             .owned_by(self.node())
             .await?
             .into_iter()
             .collect();
-        for stale in present.iter().filter(|here| !owned.contains(here)) {
-            self.sandboxes.nudge(stale.sandbox);
+        for odd in present.symmetric_difference(&owned) {
+            self.sandboxes.nudge(odd.sandbox);
         }
         self.host.vault.tidy().await
     }

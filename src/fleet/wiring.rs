@@ -35,7 +35,10 @@ impl Surroundings for Wiring {
         spec: &SandboxSpec,
         operation: OperationId,
     ) -> Result<RootId, Failure> {
-        let release = self.catalog.release(&spec.template_digest).await?;
+        let release = self
+            .catalog
+            .insist(|| self.catalog.release(&spec.template_digest))
+            .await?;
         let release =
             release.ok_or_else(|| Failure::not_found("template", &spec.template_digest))?;
         let report = async {

@@ -42,6 +42,18 @@ impl Node {
 }
 
 impl Host {
+    pub async fn check_fits_somewhere(&self, saved: &Fingerprint) -> Result<(), Failure> {
+        let Err(misfit) = self.hypervisor_for(saved).await else {
+            return Ok(());
+        };
+        let fleet = self.catalog.present_nodes().await?;
+        fleet
+            .iter()
+            .any(|node| node.fits(saved))
+            .then_some(())
+            .ok_or(misfit)
+    }
+
     pub async fn hypervisor_for(&self, saved: &Fingerprint) -> Result<&dyn Hypervisor, Failure> {
         let fits = |hypervisor: &&std::sync::Arc<dyn Hypervisor>| {
             hypervisor.fingerprint().misfit(saved).is_none()

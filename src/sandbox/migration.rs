@@ -21,6 +21,8 @@ use crate::catalog::{
 use crate::failure::{Code, Failure};
 use crate::units::MIB;
 
+const EVACUATION_TRIES: u32 = 3;
+const EVACUATE_AGAIN_AFTER: Duration = Duration::from_secs(2);
 const MOST_ROUNDS: u32 = 4;
 /// A round that adds no more than this took so little time that the last change is small.
 const SMALL_ROUND: u64 = 8 * MIB;
@@ -39,26 +41,44 @@ impl Task {
         self.move_to(record, operation, need, target).await
     }
 
-    /// Migrates the sandbox or, if no node will have it, suspends it.
+    /// Migrates the sandbox or, if no node will have it after some tries, suspends it.
     pub async fn evacuate(
         &mut self,
         record: &Sandbox,
         operation: &Operation,
     ) -> Result<Progress, Failure> {
-        let need = self.need(record, None)?;
-        match self.node.surroundings.place(&need).await {
-            Ok(target) => self.move_to(record, operation, need, target).await,
-            Err(refusal) => {
-                let why = format!(
-                    "node {} was drained, and no other took it: {refusal}",
-                    self.node.host.node
-                );
-                let snapshot = self
-                    .suspend(record, Some(Setback::new(SetbackReason::NodeStopped, why)))
-                    .await?;
-                Ok(done(State::Suspended, Some(&snapshot)))
+        let (mut need, mut tries) = (self.need(record, None)?, 0);
+        let failure = loop {
+            let failure = match self.node.surroundings.place(&need).await {
+                Ok(target) => match self
+                    .move_to(record, operation, need.clone(), target.clone())
+                    .await
+                {
+                    Ok(moved) => return Ok(moved),
+                    Err(failure) => {
+                        need.shunned = Some(target);
+                        failure
+                    }
+                },
+                Err(refusal) => refusal,
+            };
+            tries += 1;
+            let resting = self
+                .node
+                .draining
+                .run_until_cancelled(tokio::time::sleep(EVACUATE_AGAIN_AFTER));
+            if tries == EVACUATION_TRIES || resting.await.is_none() {
+                break failure;
             }
-        }
+        };
+        let why = format!(
+            "node {} was drained, and no other took it: {failure}",
+            self.node.host.node
+        );
+        let snapshot = self
+            .suspend(record, Some(Setback::new(SetbackReason::NodeStopped, why)))
+            .await?;
+        Ok(done(State::Suspended, Some(&snapshot)))
     }
 
     fn need(&mut self, record: &Sandbox, wanted: Option<&str>) -> Result<Need, Failure> {

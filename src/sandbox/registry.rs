@@ -146,6 +146,13 @@ impl Sandboxes {
         }
     }
 
+    /// Starts every sandbox's idle time again, since calls could not reach them.
+    pub fn excuse_idleness(&self) {
+        for (_, presence) in self.presences() {
+            presence.door.touch();
+        }
+    }
+
     /// The oldest moment to which a failover would now send a sandbox that makes rolling checkpoints.
     pub fn unsaved_since(&self) -> Option<Timestamp> {
         self.presences()

@@ -15,6 +15,7 @@ use crate::failure::Failure;
 use crate::guest::protocol::{Reply, Request};
 use crate::ids::SandboxId;
 use crate::units::format_duration;
+use crate::vault::blocking;
 
 const TRY_AGAIN_AFTER: Duration = Duration::from_secs(10);
 /// How often, at most, a guest that nobody uses is asked whether a command still runs.
@@ -25,6 +26,7 @@ pub(super) struct Routine {
     sandbox: SandboxId,
     policy: Policy,
     next_checkpoint: Instant,
+    last_failed: bool,
     /// The door's last use, if no command ran when the guest was asked after that.
     quiet_after: Option<Instant>,
     /// Whether one ran when it was last asked.
@@ -43,6 +45,7 @@ impl Routine {
             policy,
             next_checkpoint: Instant::now()
                 + until_slot(sandbox, policy.checkpoint_interval, Timestamp::now()),
+            last_failed: false,
             quiet_after: None,
             was_busy: false,
         }
@@ -96,11 +99,18 @@ impl Task {
         let rolling = async {
             let record = self.record().await?;
             let live = self.live()?;
-            if !(live.held || live.is_durable && live.state == State::Paused) {
-                self.save(&record, Saving::new(SnapshotReason::Rolling))
-                    .await?;
+            if live.is_durable {
+                return Ok(());
             }
-            Ok(())
+            // While the bucket is away, a pause would hang behind a read that waits for it, and
+            // captures would only fill the disk.
+            if live.routine.last_failed || live.machine.is_troubled() {
+                let store = self.node.host.store.clone();
+                blocking(move || store.probe()).await?;
+            }
+            self.save(&record, Saving::new(SnapshotReason::Rolling))
+                .await
+                .map(drop)
         };
         let rolled: Result<(), Failure> = rolling.await;
         let routine = &mut self.live()?.routine;
@@ -109,6 +119,7 @@ impl Task {
             routine.policy.checkpoint_interval,
             Timestamp::now(),
         );
+        routine.last_failed = rolled.is_err();
         routine.next_checkpoint = Instant::now()
             + if rolled.is_ok() {
                 wait
@@ -125,7 +136,7 @@ impl Task {
             return Ok(());
         };
         // Its tenant may be trying to use it.
-        if live.held || !door.is_leased() {
+        if !door.is_leased() {
             door.touch();
         } else if live.routine.quiet_after != Some(since) {
             if since.elapsed() >= live.routine.ask_after() {
@@ -137,11 +148,8 @@ impl Task {
                 }
             }
         } else if since.elapsed() >= policy.idle_timeout {
-            let asked_at = Instant::now();
             let record = self.record().await?;
-            // Calls could not reach it while the catalog was away.
-            if asked_at.elapsed() < ASK_EVERY.min(policy.idle_timeout) && door.close_if_idle(since)
-            {
+            if self.live.is_some() && door.close_if_idle(since) {
                 let put_away = self.put_away(&record, policy).await;
                 if !matches!(put_away, Ok(true)) {
                     door.set_open(true);

@@ -330,7 +330,10 @@ impl Task {
 
     pub async fn author(&self, record: &Sandbox, owner: Ownership) -> Result<Author, Failure> {
         Ok(Author {
-            key: self.catalog().data_key(record.tenant).await?,
+            key: self
+                .catalog()
+                .insist(|| self.catalog().data_key(record.tenant))
+                .await?,
             tenant: record.tenant.to_string(),
             sandbox: self.id.to_string(),
             generation: owner.generation,

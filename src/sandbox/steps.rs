@@ -6,8 +6,8 @@ use super::saving::Saving;
 use super::state::{Step, decide};
 use super::task::{Live, Task};
 use crate::catalog::{
-    Action, Departure, Operation, Outcome, Run, Sandbox, Sequel, SnapshotReason, SnapshotRecord,
-    State, Term,
+    Action, Departure, Operation, Outcome, Run, Sandbox, Sequel, Setback, SetbackReason,
+    SnapshotKind, SnapshotReason, SnapshotRecord, State, Term,
 };
 use crate::failure::{Code, Failure};
 use crate::ids::SnapshotId;
@@ -65,7 +65,9 @@ impl Task {
                 Ok(done(State::Suspended, Some(&snapshot)))
             }
             Step::StaySuspended => {
-                self.catalog().stay_suspended(record.ownership()).await?;
+                self.catalog()
+                    .stay_suspended(record.ownership(), Run::of(operation))
+                    .await?;
                 self.report(&record, record.state, &operation.action).await
             }
             Step::Checkpoint { kind, label } => {
@@ -115,9 +117,19 @@ impl Task {
         operation: &Operation,
         to: SnapshotId,
     ) -> Result<Progress, Failure> {
+        let earlier = self.stored(to).await?;
+        if earlier.kind == SnapshotKind::Full {
+            self.node
+                .host
+                .check_fits_somewhere(&earlier.fingerprint)
+                .await?;
+        }
         let mut saving = Saving::new(SnapshotReason::Rollback);
         saving.departure = Some(Departure {
-            setback: None,
+            setback: Some(Setback::new(
+                SetbackReason::RollingBack,
+                format!("it is going back to {to}"),
+            )),
             back_to: Some(to),
             sequel: Some(Sequel {
                 run: Run::of(operation),

@@ -102,7 +102,7 @@ impl Task {
                 _ = nudged.recv() => {}
                 () = relieve.notified() => self.relieve().await,
                 () = tokio::time::sleep(RETRY_AFTER), if live.held => self.relieve().await,
-                chore = live.routine.next(&live.door) => {
+                chore = live.routine.next(&live.door), if !live.held => {
                     self.do_chore(chore).await;
                     self.publish();
                     // A delete for idleness is an operation, and a sandbox that has left may have more.
@@ -117,6 +117,7 @@ impl Task {
         if self.live.is_some() {
             self.record().await?;
         }
+        let mut ran = false;
         while !node.is_draining() {
             let term = node.host.vault.lease.term()?;
             let Some(operation) = node.host.catalog.start_next(self.id, &term).await? else {
@@ -132,8 +133,32 @@ impl Task {
             self.run_operation(&operation, term)
                 .instrument(span)
                 .await?;
+            ran = true;
+        }
+        if !ran && self.live.is_none() {
+            self.disown("the catalog gives it to a node that has no VM for it")
+                .await;
         }
         Ok(())
+    }
+
+    /// Gives up the sandbox if the catalog has it on this node, although it has no VM here.
+    async fn disown(&mut self, why: &str) {
+        let host = self.node.host.clone();
+        let Ok(term) = host.vault.lease.term() else {
+            return;
+        };
+        // Once the lease has lapsed, the name may be another process's.
+        if let Ok(record) = self.record().await
+            && record.owner.as_ref() == Some(&host.node)
+            && host.vault.lease.holds(&term)
+        {
+            tracing::error!("{why}");
+            let (catalog, setback) = (&host.catalog, Setback::new(SetbackReason::RuntimeLost, why));
+            let _ = catalog
+                .insist(|| catalog.give_up(record.ownership(), &setback))
+                .await;
+        }
     }
 
     async fn run_operation(&mut self, operation: &Operation, term: Term) -> Result<(), Failure> {
@@ -190,14 +215,7 @@ impl Task {
                 .insist(|| catalog.finish_operation(run, &failed))
                 .await;
         }
-        if let Ok(record) = self.record().await
-            && record.owner.as_ref() == Some(&self.node.host.node)
-        {
-            let setback = Setback::new(SetbackReason::RuntimeLost, WHY);
-            let _ = catalog
-                .insist(|| catalog.give_up(record.ownership(), &setback))
-                .await;
-        }
+        self.disown(WHY).await;
     }
 
     /// The sandbox as the catalog has it. A VM that the catalog no longer gives to this node is discarded.
@@ -327,6 +345,7 @@ impl Task {
         };
         live.held = held;
         live.machine.brake().set_held(held);
+        live.door.touch();
         if held {
             tracing::warn!(
                 unsaved_bytes = live.machine.unsaved().bytes(),

@@ -106,6 +106,11 @@ impl Store {
         })
     }
 
+    /// Asks the bucket for something small, to learn whether it is there.
+    pub fn probe(&self) -> Result<(), StoreError> {
+        Priority::Checkpoint.apply(|| self.bucket.get(Object::Fleet).wait().map(drop))
+    }
+
     /// Makes a data key and stores it, wrapped, in the bucket.
     pub fn create_key(&self, owner: &str) -> Result<KeyId, StoreError> {
         self.keyring.create(owner)

@@ -117,7 +117,8 @@ impl Templates {
             self.host.agent.digest
         ]);
         let variant = blake3::hash(variant.to_string().as_bytes()).to_string();
-        let known = || self.host.catalog.boot(&release.digest, &variant);
+        let catalog = &self.host.catalog;
+        let known = || catalog.insist(|| catalog.boot(&release.digest, &variant));
         if let Some(root) = known().await? {
             return Ok(root);
         }

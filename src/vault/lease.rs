@@ -105,9 +105,17 @@ impl Lease {
         let lapsed = self.watch.lock().observe(self.uptime(), missed);
         let mut written_off = Vec::new();
         for beat in lapsed {
-            let lost = self.catalog.write_off(&beat).await;
-            let lost = lost.inspect_err(|_| self.watch.lock().lose_contact())?;
-            written_off.extend(lost.map(|lost| (beat.term.node, lost)));
+            match self.catalog.write_off(&beat).await {
+                Ok(lost) => written_off.extend(lost.map(|lost| (beat.term.node, lost))),
+                Err(error @ CatalogError::Unavailable(_)) => {
+                    self.watch.lock().lose_contact();
+                    return Err(error);
+                }
+                // A newer build may have left what only its like can read.
+                Err(error) => {
+                    tracing::error!(node = beat.term.node, %error, "cannot write off a node")
+                }
+            }
         }
         Ok(written_off)
     }

@@ -5,6 +5,8 @@
 mod attributes;
 mod lease;
 mod pins;
+#[cfg(test)]
+mod tests;
 mod watch;
 mod write;
 

@@ -3,21 +3,46 @@
 //! A pin is in the catalog before its root is read, and until nothing here can read that any more.
 //! It is known here before it is there, so a row that is not known here may always be removed.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
 use super::{Vault, blocking};
-use crate::catalog::Pinned;
+use crate::catalog::{Pinned, Term, Upload};
 use crate::failure::Failure;
 use crate::ids::SnapshotId;
-use crate::store::{RootId, Snapshot, UploadId};
+use crate::store::{PackId, RootId, Snapshot, UploadId};
 
 #[derive(Default)]
 pub(super) struct Pins {
-    held: Mutex<HashSet<UploadId>>,
+    /// Each with its upload and the term of that, if it has committed one.
+    held: Mutex<HashMap<UploadId, Option<(Term, Upload)>>>,
     open: Mutex<Vec<Weak<Snapshot>>>,
+}
+
+impl Pins {
+    pub fn committed(&self, term: Term, upload: Upload) {
+        if let Some(held) = self.held.lock().get_mut(&upload.id) {
+            *held = Some((term, upload));
+        }
+    }
+
+    /// The committed uploads that are still pinned and that wrote any of `packs`.
+    pub fn that_wrote(&self, packs: &[PackId]) -> Vec<(Term, Upload)> {
+        let wrote = |upload: &Upload| {
+            upload
+                .new_packs
+                .iter()
+                .any(|(pack, _)| packs.contains(pack))
+        };
+        let held = self.held.lock();
+        held.values()
+            .flatten()
+            .filter(|(_, upload)| wrote(upload))
+            .cloned()
+            .collect()
+    }
 }
 
 pub struct Pin {
@@ -42,7 +67,11 @@ impl Vault {
 
     async fn open(&self, what: Pinned) -> Result<Arc<Snapshot>, Failure> {
         let pin = self.new_pin();
-        let root = self.catalog.pin(pin.id, &self.lease.term()?, what).await?;
+        let term = self.lease.term()?;
+        let root = self
+            .catalog
+            .insist(|| self.catalog.pin(pin.id, &term, what))
+            .await?;
         let store = self.store.clone();
         let snapshot = blocking(move || store.open_snapshot(root)).await?;
         self.adopt(&snapshot, pin);
@@ -52,7 +81,7 @@ impl Vault {
     /// A pin that the caller has yet to put in the catalog.
     pub fn new_pin(&self) -> Arc<Pin> {
         let id = UploadId::generate();
-        self.pins.held.lock().insert(id);
+        self.pins.held.lock().insert(id, None);
         Arc::new(Pin {
             id,
             pins: self.pins.clone(),
@@ -70,7 +99,7 @@ impl Vault {
         let replaced: HashMap<_, _> = pins.iter().filter_map(|pin| pin.replaced).collect();
         let rebound = self.rebind(&replaced).await;
         let mut unused: Vec<_> = pins.iter().map(|pin| pin.id).collect();
-        unused.retain(|id| !self.pins.held.lock().contains(id));
+        unused.retain(|id| !self.pins.held.lock().contains_key(id));
         if !unused.is_empty() {
             self.catalog.unpin(&unused).await?;
         }

@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use super::pins::Pin;
 use super::{Vault, blocking};
-use crate::catalog::{CatalogError, Upload};
+use crate::catalog::{CatalogError, Term, Upload};
 use crate::failure::Failure;
 use crate::keys::KeyId;
 use crate::store::{
-    Draft, Image, ImageChange, PageIndex, PageSource, Priority, RootMeta, Snapshot, Written,
+    Draft, Image, ImageChange, PackId, PageIndex, PageSource, Priority, RootMeta, Snapshot, Written,
 };
 
 /// How many of a tenant's newest packs a large write is compared with.
@@ -57,9 +57,12 @@ impl Vault {
         let mut tries = 0;
         loop {
             tries += 1;
-            let (written, upload, pin) = self.upload(author.clone(), contents.clone()).await?;
+            let term = self.lease.term()?;
+            let (written, upload, pin) =
+                self.upload(&term, author.clone(), contents.clone()).await?;
             match self.catalog.insist(|| commit(upload.clone())).await {
                 Ok(()) => {
+                    self.pins.committed(term, upload);
                     self.adopt(&written.snapshot, pin);
                     return Ok(written);
                 }
@@ -74,12 +77,26 @@ impl Vault {
                                 "writing again, without packs that are being collected"
                             );
                             self.store.forget_packs(&packs);
+                            self.commit_again(&packs).await?;
                         }
                         refusal => return Err(refusal.into()),
                     }
                 }
             }
         }
+    }
+
+    /// A standby that took over may lack the last commit. What stands on that could then never be saved again.
+    async fn commit_again(&self, unknown: &[PackId]) -> Result<(), CatalogError> {
+        // Their pins have kept them, unless their term has ended, and then the catalog refuses.
+        for (term, upload) in self.pins.that_wrote(unknown) {
+            self.catalog
+                .register_upload(upload.id, upload.key, &term)
+                .await?;
+            tracing::error!(root = %upload.root, "the catalog has lost a commit; is its replication synchronous?");
+            self.catalog.commit_upload(&upload).await?;
+        }
+        Ok(())
     }
 
     /// Writes a root that only its pin keeps, for a later one to build on.
@@ -94,13 +111,12 @@ impl Vault {
 
     async fn upload(
         &self,
+        term: &Term,
         author: Author,
         contents: Contents,
     ) -> Result<(Written, Upload, Arc<Pin>), Failure> {
         let (pin, key) = (self.new_pin(), author.key);
-        self.catalog
-            .register_upload(pin.id, key, &self.lease.term()?)
-            .await?;
+        self.catalog.register_upload(pin.id, key, term).await?;
         let hints = self.catalog.recent_packs(key, HINTED_PACKS).await?;
         let (store, shared_key, writing) = (self.store.clone(), self.platform_key, pin.clone());
         let written = blocking(move || {

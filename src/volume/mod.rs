@@ -132,6 +132,10 @@ impl Volume {
         self.served.trouble()
     }
 
+    pub fn is_troubled(&self) -> bool {
+        self.served.is_troubled()
+    }
+
     /// Fails the requests that wait, which would keep a killed hypervisor from ending.
     pub fn close(&self) {
         self.served.close();

@@ -60,6 +60,10 @@ impl Served {
         self.trouble.lock().take()
     }
 
+    pub fn is_troubled(&self) -> bool {
+        self.trouble.lock().is_some()
+    }
+
     pub fn close(&self) {
         self.closed.store(true, Ordering::Relaxed);
     }

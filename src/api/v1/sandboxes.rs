@@ -177,7 +177,9 @@ struct Condition {
 impl From<catalog::Sandbox> for Sandbox {
     fn from(sandbox: catalog::Sandbox) -> Self {
         let state = match (sandbox.state, sandbox.reason()) {
-            (State::Suspended, Some(SetbackReason::Migrating)) => State::Restoring,
+            (State::Suspended, Some(SetbackReason::Migrating | SetbackReason::RollingBack)) => {
+                State::Restoring
+            }
             (state, _) => state,
         };
         let spec = sandbox.spec;

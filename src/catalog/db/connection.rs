@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use futures::TryStreamExt;
-use sqlx::postgres::PgRow;
+use sqlx::postgres::{PgConnectOptions, PgRow};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteRow, SqliteSynchronous};
 use sqlx::{
     AssertSqlSafe, ConnectOptions, Connection as _, Either, Executor, PgConnection, Row,
@@ -17,6 +17,11 @@ use super::{Mode, Query};
 use crate::catalog::Location;
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Has the server let go of a node that has given up on it, whose connections would otherwise pile up.
+const SESSION: &str = "
+    SELECT pg_is_in_recovery(), set_config('lock_timeout', '10s', false), set_config('tcp_user_timeout', '10s', false),
+        set_config('tcp_keepalives_idle', '15s', false), set_config('tcp_keepalives_interval', '5s', false)";
 
 /// A node that is frozen or cut off inside a transaction would otherwise keep its locks.
 macro_rules! begin_with {
@@ -90,7 +95,7 @@ macro_rules! run {
 impl Connection {
     pub async fn open(location: &Location, durability: Durability) -> sqlx::Result<Self> {
         let file = match location {
-            Location::Postgres(options) => return options.connect().await.map(Self::Postgres),
+            Location::Postgres(options) => return Self::open_postgres(options).await,
             Location::Sqlite(file) => file,
         };
         create_private(file)?;
@@ -105,6 +110,16 @@ impl Connection {
             .busy_timeout(BUSY_TIMEOUT)
             .disable_statement_logging();
         options.connect().await.map(Self::Sqlite)
+    }
+
+    async fn open_postgres(options: &PgConnectOptions) -> sqlx::Result<Self> {
+        let mut connection = options.connect().await?;
+        let row = connection.fetch_one(sqlx::raw_sql(SESSION)).await?;
+        if row.try_get(0)? {
+            // What it says of owners may be out of date.
+            return Err(std::io::Error::other("the server is a standby").into());
+        }
+        Ok(Self::Postgres(connection))
     }
 
     pub async fn begin(&mut self, mode: Mode) -> sqlx::Result<()> {

@@ -5,8 +5,10 @@ mod postgres;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use super::db::query;
 use super::{Catalog, Faults, IdleAction, Location, Policy, Registration, SandboxSpec};
 use crate::clock::Clock;
+use crate::store::RootId;
 use crate::template::DEFAULT_SHAPE;
 use postgres::Postgres;
 
@@ -35,6 +37,22 @@ impl Catalog {
             (db.clock, db.faults) = (clock.clone(), faults.clone());
         }
         catalog
+    }
+
+    /// Forgets a root and its upload, as a standby that was behind would have.
+    pub async fn lose_commit(&self, root: RootId) {
+        for sql in [
+            "DELETE FROM packs WHERE upload_id = $1",
+            "DELETE FROM roots WHERE upload_id = $1",
+            "DELETE FROM pins WHERE id = $1",
+            "DELETE FROM uploads WHERE id = $1",
+        ] {
+            query(sql)
+                .bind(root.upload().to_string())
+                .execute(&self.db)
+                .await
+                .unwrap();
+        }
     }
 }
 

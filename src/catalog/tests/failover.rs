@@ -72,9 +72,11 @@ async fn a_sandbox_that_found_no_node_is_tried_again_until_its_tenant_suspends_i
         assert_eq!(sleepers().await, [scene.sandbox]);
         assert_eq!(sleepers().await, []);
     }
+    scene.submit(Action::Suspend, "b").await;
+    let suspend = Run::of(&scene.start_next(&scene.b).await.unwrap());
     scene
         .catalog
-        .stay_suspended(scene.record().await.ownership())
+        .stay_suspended(scene.record().await.ownership(), suspend)
         .await
         .unwrap();
     scene.pass(5);

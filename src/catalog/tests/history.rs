@@ -25,7 +25,7 @@ async fn set_pack(scene: &Scene, pack: PackId, state: &str) {
 on_both!(
     thinning_spares_the_explicit_the_labelled_and_the_head,
     a_rollback_keeps_the_present_and_moves_the_head_in_one_step,
-    a_disk_snapshot_never_replaces_a_head,
+    a_disk_snapshot_replaces_only_a_head_that_has_no_memory,
     a_commit_revives_a_condemned_pack_and_is_refused_for_one_that_is_going,
 );
 
@@ -49,6 +49,10 @@ async fn thinning_spares_the_explicit_the_labelled_and_the_head(scene: Scene) {
     scene.pass(10);
     assert_eq!(scene.catalog.thin().await.unwrap(), 1);
     assert_eq!(listed(&scene).await, [explicit, labelled, head]);
+    let next = roll().await;
+    scene.pass(1);
+    scene.catalog.thin().await.unwrap();
+    assert_eq!(listed(&scene).await, [explicit, labelled, next]);
     scene.catalog.delete_sandbox(owner).await.unwrap();
     assert_eq!(listed(&scene).await, [explicit, labelled]);
 }
@@ -79,20 +83,27 @@ async fn a_rollback_keeps_the_present_and_moves_the_head_in_one_step(scene: Scen
     assert_eq!(listed(&scene).await, [earlier, present]);
 }
 
-async fn a_disk_snapshot_never_replaces_a_head(scene: Scene) {
+async fn a_disk_snapshot_replaces_only_a_head_that_has_no_memory(scene: Scene) {
     let owner = scene.running_on_a().await;
-    let head = scene.checkpoint(owner).await;
-    let (mut disk, upload) = (
-        scene.snapshot(SnapshotReason::Checkpoint),
-        scene.upload(&scene.a, &[]).await,
-    );
-    disk.kind = SnapshotKind::Disk;
-    scene
-        .catalog
-        .commit_snapshot(owner, &disk, NewSnapshot::Uploaded(&upload), None)
-        .await
-        .unwrap();
-    assert_eq!(scene.record().await.head, Some(head));
+    let disk = async || {
+        let (mut disk, upload) = (
+            scene.snapshot(SnapshotReason::Checkpoint),
+            scene.upload(&scene.a, &[]).await,
+        );
+        disk.kind = SnapshotKind::Disk;
+        scene
+            .catalog
+            .commit_snapshot(owner, &disk, NewSnapshot::Uploaded(&upload), None)
+            .await
+            .unwrap();
+        disk.id
+    };
+    for _ in 0..2 {
+        assert_eq!(Some(disk().await), scene.record().await.head);
+    }
+    let full = scene.checkpoint(owner).await;
+    disk().await;
+    assert_eq!(scene.record().await.head, Some(full));
 }
 
 async fn a_commit_revives_a_condemned_pack_and_is_refused_for_one_that_is_going(scene: Scene) {

@@ -24,6 +24,7 @@ mod history;
 mod owning;
 mod schema;
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use jiff::Timestamp;
@@ -89,12 +90,16 @@ impl Scene {
             .simulated(clock, None);
         let (key, sandbox) = (KeyId::generate(), SandboxId::generate());
         let tenant = catalog.add_tenant("tenant", key).await.unwrap();
+        let (a, b) = (
+            join(&catalog, "a", "a").await,
+            join(&catalog, "b", "b").await,
+        );
         let create = catalog
             .submit_create(sandbox, &spec(), None, &CREATE, &on(tenant, "a"))
             .await;
         Self {
-            a: join(&catalog, "a", "a").await.unwrap(),
-            b: join(&catalog, "b", "b").await.unwrap(),
+            a: a.unwrap(),
+            b: b.unwrap(),
             create: create.unwrap(),
             catalog,
             database,

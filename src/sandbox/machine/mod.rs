@@ -83,6 +83,11 @@ impl Machine {
         self.on.unsaved.clone()
     }
 
+    /// Whether a read has failed, or waits for the bucket.
+    pub fn is_troubled(&self) -> bool {
+        self.on.volumes().any(Volume::is_troubled)
+    }
+
     /// The pages that it needed first.
     pub fn hot_pages(&self) -> Vec<(Image, PageIndex)> {
         self.on.volumes().flat_map(Volume::first_reads).collect()
