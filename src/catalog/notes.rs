@@ -332,7 +332,8 @@ async fn due_fixtures(tx: &mut Transaction) -> Result<Option<Fixtures>> {
     let fixtures = fixtures::read(tx).await?;
     let noted = query("SELECT 1 FROM settings WHERE name = 'noted_fixtures' AND value = $1");
     let noted = noted.bind(fixtures.digest()).finds_any(tx).await?;
-    Ok((!noted).then_some(fixtures))
+    // A node may outlive its catalog and reach an empty one, which has nothing to say.
+    Ok((!noted && fixtures.platform_key().is_some()).then_some(fixtures))
 }
 
 pub(super) async fn set(tx: &mut Transaction, name: &str, value: String) -> Result<()> {

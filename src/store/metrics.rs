@@ -27,7 +27,7 @@ pub static METRICS: LazyLock<Metrics> =
 
 /// Makes every series appear, at zero, before its first event.
 pub fn register() {
-    for op in ["get", "put", "list", "delete"] {
+    for op in ["get", "put", "note", "list", "delete"] {
         METRICS.requests.with_label_values(&[op]);
         METRICS.request_errors.with_label_values(&[op]);
     }
@@ -48,7 +48,7 @@ impl Metrics {
             )?,
             uploaded_bytes: register_int_counter!(
                 "thawbox_store_uploaded_bytes_total",
-                "Bytes written to the bucket."
+                "Bytes written to the bucket, notes aside."
             )?,
             requests: register_int_counter_vec!(
                 "thawbox_store_requests_total",

@@ -3,6 +3,8 @@
 use std::thread;
 use std::time::Duration;
 
+use serde_json::json;
+
 use crate::harness::{Fleet, Json, Keeper, Link, MIB, failure, wait_until};
 
 #[test]
@@ -122,5 +124,34 @@ fn a_suspend_and_a_wake_ride_out_a_bucket_that_throttles() {
         assert!(node.api.metric("thawbox_store_throttled_total", &[]) > 0);
         let errors = node.api.metric("thawbox_store_request_errors_total", &[]);
         assert_eq!(errors, 0);
+    }
+}
+
+#[test]
+fn the_collector_sees_past_a_page_of_foreign_objects_and_clears_only_our_stale_uploads() {
+    let fleet = Fleet::on_s3();
+    let file = fleet.dir().join("file");
+    std::fs::write(&file, "x").unwrap();
+    // A page of a listing has 1,000, and these sort first.
+    let foreign = (0..1000).map(|n| format!("packs/!{n}"));
+    let ours = [
+        format!("packs/{}", "a".repeat(40)),
+        format!("probe-{}", "b".repeat(32)),
+    ];
+    let names = foreign.chain(ours).map(|name| (name.into(), file.clone()));
+    fleet.minio().upload(names);
+    fleet
+        .minio()
+        .abandon_upload(&format!("packs/{}", "c".repeat(40)));
+    fleet.minio().abandon_upload("theirs/large");
+
+    let a = fleet.start("a");
+    for (orphans, stale) in [(1, 2), (0, 0)] {
+        let report = a
+            .api
+            .post("/v1/admin/gc", json!({ "grace": "0s" }))
+            .json(200);
+        assert_eq!(report["orphans"]["count"], orphans, "{report}");
+        assert_eq!(report["stale_uploads"]["count"], stale, "{report}");
     }
 }

@@ -148,6 +148,10 @@ impl Backend {
                 setback => setback,
             })
         };
+        // Notes come at moments of their own, and would blur what a snapshot costs.
+        if matches!(object, Object::Note(_)) {
+            return self.request("note", priority, len, attempt).await.map(drop);
+        }
         self.request("put", priority, len, attempt).await?;
         METRICS.uploaded_bytes.inc_by(len);
         Ok(())

@@ -186,9 +186,10 @@ impl Fleet {
         self.dir().join("shared")
     }
 
-    /// The size of each object in a directory store.
+    /// The size of each object in a directory store, but for the notes, which come unasked.
     pub fn objects(&self) -> BTreeMap<PathBuf, u64> {
         files_under(&self.store_dir())
+            .filter(|(name, _)| !name.starts_with("notes"))
             .map(|(_, path)| (path.clone(), path.metadata().unwrap().len()))
             .collect()
     }

@@ -76,9 +76,8 @@ impl Minio {
         });
     }
 
-    /// Stores each file under its name.
-    pub fn upload(&self, files: impl Iterator<Item = (PathBuf, PathBuf)>) {
-        let bucket = AmazonS3Builder::new()
+    fn client(&self) -> impl ObjectStoreExt {
+        AmazonS3Builder::new()
             .with_endpoint(format!("http://{}", self.address))
             .with_allow_http(true)
             .with_region(REGION)
@@ -87,7 +86,19 @@ impl Minio {
             .with_secret_access_key(PASSWORD)
             .with_unsigned_payload(true)
             .build()
-            .unwrap();
+            .unwrap()
+    }
+
+    /// Begins a multipart upload, and never ends it.
+    pub fn abandon_upload(&self, name: &str) {
+        let (bucket, key) = (self.client(), format!("{PREFIX}/{name}").into());
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        drop(runtime.block_on(bucket.put_multipart(&key)).unwrap());
+    }
+
+    /// Stores each file under its name.
+    pub fn upload(&self, files: impl Iterator<Item = (PathBuf, PathBuf)>) {
+        let bucket = self.client();
         let runtime = tokio::runtime::Runtime::new().unwrap();
         for (name, file) in files {
             let key = format!("{PREFIX}/{}", name.display()).into();

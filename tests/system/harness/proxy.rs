@@ -78,7 +78,7 @@ impl Proxy {
         self.shared.state.lock().downloaded
     }
 
-    /// How many requests were dropped, held or throttled so far.
+    /// How many requests were dropped, held or throttled so far. Notes, which come unasked, do not count.
     pub fn hindered(&self) -> u64 {
         self.shared.state.lock().hindered
     }
@@ -125,7 +125,7 @@ impl Shared {
                 .lines()
                 .find_map(|line| line.strip_prefix("content-length: "));
             let length = length.map_or(0, |length| length.parse().unwrap());
-            if self.throttles() {
+            if self.throttles(&lowered) {
                 io::copy(&mut node.by_ref().take(length), &mut io::sink())?;
                 slow_down(node.get_ref(), &lowered)?;
                 continue;
@@ -144,17 +144,17 @@ impl Shared {
         let mut state = self.state.lock();
         state.heads.push(head.into());
         if held(&mut state) || state.link == Link::Down {
-            state.hindered += 1;
+            state.hindered += u64::from(!head.contains("/notes/"));
         }
         self.link_changed.wait_while(&mut state, held);
         state.link != Link::Down
     }
 
-    fn throttles(&self) -> bool {
+    fn throttles(&self, head: &str) -> bool {
         let mut state = self.state.lock();
         let throttles = state.link == Link::Throttling
             || state.link == Link::ThrottlingHalf && state.heads.len().is_multiple_of(2);
-        state.hindered += u64::from(throttles);
+        state.hindered += u64::from(throttles && !head.contains("/notes/"));
         throttles
     }
 
