@@ -96,6 +96,22 @@ impl<S: Sync> FromRequestParts<S> for SessionId {
     }
 }
 
+/// The path's `{name}`, where that is a node.
+pub struct NodeName(pub String);
+
+impl<S: Sync> FromRequestParts<S> for NodeName {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let name: String = path_part(parts, "name").await?;
+        // PostgreSQL takes no such text, and its refusal would read as an outage.
+        if name.contains('\0') {
+            return Err(Failure::invalid("name", "it may not hold a NUL").into());
+        }
+        Ok(Self(name))
+    }
+}
+
 /// SPACE lets a process id be any text, so one that is not ours is unknown, not malformed.
 impl<S: Sync> FromRequestParts<S> for ProcessId {
     type Rejection = ApiError;

@@ -3,8 +3,9 @@
 //! Each returns only once its operation has ended.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
 use super::Action;
@@ -13,7 +14,7 @@ use super::client::replies::{self, Accepted, Operation, Outcome, Reply, Sandbox}
 use super::output::{self, Output};
 use super::values::{Assignment, Mebibytes, Variable};
 use crate::ids::SnapshotId;
-use crate::units::{self, MIB, format_size};
+use crate::units::{MIB, format_duration, format_size, parse_period};
 
 /// What a new sandbox is made of.
 #[derive(clap::Args)]
@@ -46,11 +47,11 @@ pub struct Blueprint {
 #[derive(clap::Args)]
 struct Habits {
     /// The time between rolling checkpoints, or 0s for none [default: the node's]
-    #[arg(long, value_name = "DURATION", value_parser = period)]
-    checkpoint_interval: Option<String>,
+    #[arg(long, value_name = "DURATION", value_parser = parse_period)]
+    checkpoint_interval: Option<Duration>,
     /// How long the sandbox may go unused, or 0s for ever [default: the node's]
-    #[arg(long, value_name = "DURATION", value_parser = period)]
-    idle_timeout: Option<String>,
+    #[arg(long, value_name = "DURATION", value_parser = parse_period)]
+    idle_timeout: Option<Duration>,
     /// What becomes of it then [default: suspend]
     #[arg(long, value_name = "ACTION", value_parser = ["suspend", "delete"])]
     idle_action: Option<String>,
@@ -60,8 +61,11 @@ impl Habits {
     /// Adds only what was given, since a node of an earlier release refuses these fields.
     fn add_to(self, body: &mut Value) {
         for (field, value) in [
-            ("checkpoint_interval", self.checkpoint_interval),
-            ("idle_timeout", self.idle_timeout),
+            (
+                "checkpoint_interval",
+                self.checkpoint_interval.map(format_duration),
+            ),
+            ("idle_timeout", self.idle_timeout.map(format_duration)),
             ("idle_action", self.idle_action),
         ] {
             if let Some(value) = value {
@@ -69,14 +73,6 @@ impl Habits {
             }
         }
     }
-}
-
-fn period(text: &str) -> Result<String> {
-    ensure!(
-        text == "0s" || units::parse_duration(text).is_ok_and(|period| period.as_secs() >= 1),
-        "expected 0s, or a duration of at least 1s, such as 30s, 1.5m, 2h or 1d"
-    );
-    Ok(text.into())
 }
 
 #[derive(clap::Args)]
@@ -279,7 +275,7 @@ pub struct Fork {
     /// One of the sandbox's own snapshots to copy [default: a new one]
     #[arg(long, value_name = "ID")]
     snapshot: Option<SnapshotId>,
-    /// The node on which the copies run [default: the sandbox's]
+    /// The node on which the copies run [default: the fleet's choice]
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
 }

@@ -21,6 +21,7 @@ mod snapshots;
 mod submitting;
 mod tokens;
 mod upkeep;
+mod viewer;
 mod waking;
 mod wiring;
 
@@ -45,6 +46,7 @@ use notes::NoteKeeper;
 use peers::Peers;
 use placement::Placement;
 use tokens::Tokens;
+use viewer::Viewers;
 use wiring::Wiring;
 
 /// What an operator has set for this node.
@@ -64,6 +66,7 @@ pub struct Fleet {
     admission: Arc<Admission>,
     placement: Arc<Placement>,
     notes: Arc<NoteKeeper>,
+    viewers: Arc<Viewers>,
     tokens: Tokens,
     /// Ends the streams that this node serves, once it is about to exit.
     farewell: CancellationToken,
@@ -97,6 +100,7 @@ impl Fleet {
         };
         Ok(Self {
             sandboxes: Sandboxes::new(host.clone(), Box::new(wiring)),
+            viewers: Viewers::new(host.clone()),
             host,
             options,
             templates,

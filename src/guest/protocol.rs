@@ -66,6 +66,7 @@ pub enum Request {
     HandOver {
         unix_nanos: u64,
         entropy: [u8; 32],
+        /// If it is empty, the name and `/etc/hosts` stay as they are.
         hostname: String,
     },
     /// Sent after every pause.

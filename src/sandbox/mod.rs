@@ -31,7 +31,7 @@ mod task;
 pub use crate::vault::blocking;
 pub use host::Host;
 pub use machine::{Machine, Purpose};
-pub use memory::{Memory, footprint_mib};
+pub use memory::{Memory, Reservation, footprint_mib};
 pub use registry::Sandboxes;
 pub use retention::{DEFAULT_RETENTION, Retention};
 pub use state::{Step, decide};

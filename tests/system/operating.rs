@@ -9,7 +9,14 @@ use crate::harness::{API_KEY, Api, Call, Fleet, Json, MIB, free_address, wait_un
 fn described(document: &Value) -> Vec<(Method, &str)> {
     let paths = document["paths"].as_object().unwrap();
     let operations = paths.iter().flat_map(|(path, item)| {
-        let methods = [Method::GET, Method::PUT, Method::POST, Method::DELETE].into_iter();
+        let methods = [
+            Method::GET,
+            Method::PUT,
+            Method::POST,
+            Method::PATCH,
+            Method::DELETE,
+        ]
+        .into_iter();
         methods
             .filter(|method| item.get(method.as_str().to_lowercase()).is_some())
             .map(|method| (method, path.as_str()))
@@ -73,6 +80,11 @@ fn openapi_describes_the_routes_and_each_of_them_asks_for_a_key() {
         ":move",
         ":symlink",
         "/v1/snapshots",
+        ":rollback",
+        ":migrate",
+        ":restore",
+        "/v1/admin/nodes",
+        ":drain",
     ] {
         let is_described = operations.iter().any(|(_, path)| path.ends_with(ending));
         assert!(is_described, "{ending} is not described");

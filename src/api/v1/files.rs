@@ -10,14 +10,14 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::limits;
-use super::paging::{List, Paging};
+use super::paging::{List, Pager, Paging};
 use crate::api::extract::{Posted, Query};
 use crate::api::{Node, Result};
 use crate::catalog::Caller;
 use crate::failure::Failure;
 use crate::fleet::Fleet;
-use crate::guest::AgentError;
 use crate::guest::protocol::{self, EntryKind, FileAction, Reply, Request};
+use crate::guest::{Agent, AgentError};
 use crate::ids::{SandboxId, TenantId};
 
 /// Declares a request that has `path`, `user` and its own fields. `flatten` would let unknown fields through.
@@ -28,9 +28,9 @@ macro_rules! file_request {
         #[serde(deny_unknown_fields)]
         pub struct $name {
             /// A relative path starts in the user's home.
-            path: String,
+            pub(super) path: String,
             /// Whose rights apply; `user` by default.
-            user: Option<String>,
+            pub(super) user: Option<String>,
             $($(#[$doc])* $field: $type),*
         }
     };
@@ -106,7 +106,7 @@ impl From<protocol::Entry> for FileEntry {
     }
 }
 
-fn request(path: String, user: Option<String>, action: FileAction) -> Result<Request> {
+pub fn request(path: String, user: Option<String>, action: FileAction) -> Result<Request> {
     Ok(Request::File {
         path: limits::path("path", path)?,
         user: limits::user(user)?,
@@ -223,25 +223,45 @@ pub async fn list(
     id: SandboxId,
     Query(folder): Query<ListQuery>,
 ) -> Result<Json<List<FileEntry>>> {
-    let pager = Paging {
-        cursor: folder.cursor,
-        limit: folder.limit,
-    }
-    .of("files")?;
-    let request = request(
-        folder.path,
-        folder.user,
-        FileAction::List {
+    let listing = folder.check()?;
+    listing
+        .ask(&mut fleet.agent(caller.tenant, id).await?)
+        .await
+}
+
+/// One page of a folder, as it was asked for.
+pub struct Listing {
+    pager: Pager,
+    request: Request,
+}
+
+impl ListQuery {
+    pub fn check(self) -> Result<Listing> {
+        let Self {
+            path,
+            user,
+            cursor,
+            limit,
+        } = self;
+        let pager = Paging { cursor, limit }.of("files")?;
+        let action = FileAction::List {
             after: pager.last_key.clone(),
             limit: pager.limit,
-        },
-    )?;
-    let Reply::Entries { entries, more } =
-        fleet.agent(caller.tenant, id).await?.call(&request).await?
-    else {
-        return Err(AgentError::Garbled.into());
-    };
-    Ok(Json(pager.page(entries, more, |entry| entry.name.clone())))
+        };
+        let request = request(path, user, action)?;
+        Ok(Listing { pager, request })
+    }
+}
+
+impl Listing {
+    pub async fn ask(&self, agent: &mut Agent) -> Result<Json<List<FileEntry>>> {
+        let Reply::Entries { entries, more } = agent.call(&self.request).await? else {
+            return Err(AgentError::Garbled.into());
+        };
+        Ok(Json(
+            self.pager.page(entries, more, |entry| entry.name.clone()),
+        ))
+    }
 }
 
 /// Make a folder and its parents

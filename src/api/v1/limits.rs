@@ -53,6 +53,24 @@ pub fn path(field: &str, value: String) -> Checked<String> {
     text(field, &value, 1..=4 * KIB).map(|()| value)
 }
 
+/// A snapshot's files are read from its disk. A path that leaves it would show those of the VM that reads.
+pub fn on_disk(path: &str) -> Checked {
+    let mut names = Vec::new();
+    for name in path.split('/') {
+        match name {
+            "" | "." => {}
+            ".." => drop(names.pop()),
+            name => names.push(name),
+        }
+    }
+    require(
+        !path.starts_with('/') || !matches!(names[..], ["dev" | "proc" | "run" | "sys", ..]),
+        "path",
+        "/dev/shm, /run and the kernel's folders are in memory, not on a snapshot's disk: \
+         create a sandbox from a full snapshot to read them",
+    )
+}
+
 pub fn user(value: Option<String>) -> Checked<String> {
     let value = value.unwrap_or_else(|| crate::template::DEFAULT_USER.into());
     text("user", &value, 1..=256).map(|()| value)
@@ -169,4 +187,19 @@ pub fn metadata(entries: &Metadata) -> Checked {
 /// A field that SPACE defines, and that is refused here rather than ignored.
 pub fn unsupported(field: &str, value: Option<&Value>) -> Checked {
     require(value.is_none(), field, "this release does not support it")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_into_memory_is_not_on_the_disk_however_it_is_spelled() {
+        for path in ["/dev/shm/a", "//run", "/./proc/1", "/tmp/../../sys/"] {
+            assert!(on_disk(path).is_err(), "{path}");
+        }
+        for path in ["run/a", "/runs", "/tmp/dev", "/run/../etc", "/"] {
+            assert!(on_disk(path).is_ok(), "{path}");
+        }
+    }
 }

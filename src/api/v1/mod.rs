@@ -1,9 +1,11 @@
 //! The native API. Each handler's annotation is both its route and its OpenAPI entry.
 
 mod commands;
+mod earlier_files;
 mod events;
 mod files;
 mod limits;
+mod nodes;
 mod operations;
 mod paging;
 mod pools;
@@ -63,9 +65,18 @@ pub fn routes() -> (Router<Arc<Fleet>>, utoipa::openapi::OpenApi) {
         routes!(files::symlink),
         routes!(snapshots::list),
         routes!(snapshots::list_of_sandbox),
-        routes!(snapshots::get, snapshots::delete),
+        routes!(snapshots::get, snapshots::label, snapshots::delete),
         routes!(snapshots::memory),
         routes!(snapshots::disk),
+        routes!(earlier_files::read),
+        routes!(earlier_files::stat),
+        routes!(earlier_files::list),
+        routes!(earlier_files::restore),
+        routes!(nodes::list),
+        routes!(nodes::get),
+        routes!(nodes::cordon),
+        routes!(nodes::drain),
+        routes!(nodes::uncordon),
         routes!(pools::list, pools::set),
         routes!(verify::verify),
     ];
@@ -92,6 +103,7 @@ pub fn routes() -> (Router<Arc<Fleet>>, utoipa::openapi::OpenApi) {
                 &mut item.get,
                 &mut item.post,
                 &mut item.put,
+                &mut item.patch,
                 &mut item.delete,
             ]
             .into_iter()

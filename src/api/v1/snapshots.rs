@@ -8,14 +8,16 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
+use super::limits;
 use super::paging::{List, Paging};
-use crate::api::extract::Query;
+use crate::api::extract::{Posted, Query};
 use crate::api::{Node, Result};
-use crate::catalog::{Caller, Shape, SnapshotReason, SnapshotRecord};
+use crate::catalog::{Caller, Shape, SnapshotKind, SnapshotReason, SnapshotRecord};
+use crate::failure::{Code, Failure};
 use crate::fleet::Fleet;
 use crate::ids::{SandboxId, SnapshotId};
 use crate::sandbox::blocking;
@@ -25,8 +27,7 @@ use crate::store::{self, Image};
 pub struct Snapshot {
     id: SnapshotId,
     sandbox_id: SandboxId,
-    /// `full`: memory and disk.
-    kind: &'static str,
+    kind: SnapshotKind,
     reason: SnapshotReason,
     label: Option<String>,
     /// Its pages that are not zero.
@@ -35,6 +36,8 @@ pub struct Snapshot {
     added_bytes: u64,
     resources: Shape,
     created_at: Timestamp,
+    /// When it is thinned away. Only an automatic one with no label ever is.
+    expires_at: Option<Timestamp>,
 }
 
 impl From<SnapshotRecord> for Snapshot {
@@ -43,36 +46,54 @@ impl From<SnapshotRecord> for Snapshot {
             id,
             sandbox,
             shape,
+            kind,
             reason,
             label,
             logical_bytes,
             added_bytes,
             created_at,
+            expires_at,
             ..
         } = record;
         Self {
             id,
             sandbox_id: sandbox,
-            kind: "full",
+            kind,
             reason,
             label,
             logical_bytes,
             added_bytes,
             resources: shape,
             created_at,
+            expires_at,
         }
     }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct SnapshotQuery {
+    /// Only those that were taken for this reason.
+    #[param(inline)]
+    reason: Option<SnapshotReason>,
+    cursor: Option<String>,
+    limit: Option<i64>,
 }
 
 async fn page(
     fleet: &Fleet,
     caller: Caller,
     of: Option<SandboxId>,
-    paging: Paging,
+    SnapshotQuery {
+        reason,
+        cursor,
+        limit,
+    }: SnapshotQuery,
 ) -> Result<Json<List<Snapshot>>> {
-    let pager = paging.of("snapshots")?;
+    let pager = Paging { cursor, limit }.of("snapshots")?;
     let found = fleet
-        .list_snapshots(caller.tenant, of, None, pager.window())
+        .list_snapshots(caller.tenant, of, reason, pager.window())
         .await?;
     Ok(Json(
         pager.page(found, false, |snapshot| snapshot.id.into()),
@@ -80,26 +101,26 @@ async fn page(
 }
 
 /// List all snapshots, newest first
-#[utoipa::path(get, path = "/v1/snapshots", operation_id = "list_snapshots", params(Paging),
+#[utoipa::path(get, path = "/v1/snapshots", operation_id = "list_snapshots", params(SnapshotQuery),
     responses((status = 200, body = List<Snapshot>)))]
 pub async fn list(
     fleet: Node,
     caller: Caller,
-    Query(paging): Query<Paging>,
+    Query(query): Query<SnapshotQuery>,
 ) -> Result<Json<List<Snapshot>>> {
-    page(&fleet, caller, None, paging).await
+    page(&fleet, caller, None, query).await
 }
 
 /// List a sandbox's snapshots, newest first
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/snapshots", operation_id = "list_sandbox_snapshots",
-    params(("id" = SandboxId, Path), Paging), responses((status = 200, body = List<Snapshot>)))]
+    params(("id" = SandboxId, Path), SnapshotQuery), responses((status = 200, body = List<Snapshot>)))]
 pub async fn list_of_sandbox(
     fleet: Node,
     caller: Caller,
     id: SandboxId,
-    Query(paging): Query<Paging>,
+    Query(query): Query<SnapshotQuery>,
 ) -> Result<Json<List<Snapshot>>> {
-    page(&fleet, caller, Some(id), paging).await
+    page(&fleet, caller, Some(id), query).await
 }
 
 /// Get a snapshot
@@ -107,6 +128,33 @@ pub async fn list_of_sandbox(
     responses((status = 200, body = Snapshot)))]
 pub async fn get(fleet: Node, caller: Caller, id: SnapshotId) -> Result<Json<Snapshot>> {
     Ok(Json(fleet.snapshot(caller.tenant, id).await?.into()))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LabelSnapshot {
+    /// Null takes the label away.
+    // Required, so that an empty body cannot give a snapshot up to thinning.
+    #[serde(deserialize_with = "Option::deserialize")]
+    #[schema(required)]
+    label: Option<String>,
+}
+
+/// Label a snapshot, which is then never thinned and outlives its sandbox
+#[utoipa::path(patch, path = "/v1/snapshots/{id}", operation_id = "label_snapshot", params(("id" = SnapshotId, Path)),
+    request_body = LabelSnapshot, responses((status = 200, body = Snapshot)))]
+pub async fn label(
+    fleet: Node,
+    id: SnapshotId,
+    Posted(call, body): Posted<LabelSnapshot>,
+) -> Result<Json<Snapshot>> {
+    if body.label.as_deref() == Some("") {
+        return Err(Failure::invalid("label", "it is empty; null takes a label away").into());
+    }
+    let label = limits::name("label", body.label)?;
+    Ok(Json(
+        fleet.label_snapshot(call.tenant, id, label).await?.into(),
+    ))
 }
 
 /// Delete a snapshot
@@ -121,6 +169,10 @@ pub async fn delete(fleet: Node, caller: Caller, id: SnapshotId) -> Result<Statu
 #[utoipa::path(get, path = "/v1/snapshots/{id}/images/memory", operation_id = "export_memory", params(("id" = SnapshotId, Path)),
     responses((status = 200, description = "The raw image, as one zstd stream.", content_type = "application/zstd")))]
 pub async fn memory(fleet: Node, caller: Caller, id: SnapshotId) -> Result<Response> {
+    if fleet.snapshot(caller.tenant, id).await?.kind == SnapshotKind::Disk {
+        let problem = format!("{id} is a disk snapshot, and holds no memory");
+        return Err(Code::FailedPrecondition.because(problem).into());
+    }
     export(&fleet, caller, id, Image::Memory).await
 }
 

@@ -105,7 +105,9 @@ impl Server {
                 // Before the clock is set, or a stale request could set it back.
                 self.cut_all_but(connection);
                 identity::set_clock(Duration::from_nanos(unix_nanos) + received.elapsed())?;
-                identity::set_hostname(&hostname)?;
+                if !hostname.is_empty() {
+                    identity::set_hostname(&hostname)?;
+                }
                 return connection.send(&Reply::Hello { version: VERSION });
             }
             Request::Attach {

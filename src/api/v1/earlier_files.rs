@@ -1,0 +1,133 @@
+//! A snapshot's files: read like a sandbox's, or put back into one.
+
+use axum::Json;
+use axum::body::Body;
+use axum::http::header;
+use axum::response::IntoResponse;
+use futures::stream;
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+use super::files::{FileEntry, FileQuery, ListQuery, request};
+use super::limits;
+use super::paging::List;
+use crate::api::extract::{Posted, Query};
+use crate::api::{Node, Result};
+use crate::catalog::Caller;
+use crate::failure::Failure;
+use crate::guest::AgentError;
+use crate::guest::protocol::{Entry, FileAction};
+use crate::ids::{SandboxId, SnapshotId};
+
+/// Read a file as it was
+#[utoipa::path(get, path = "/v1/snapshots/{id}/files", operation_id = "read_snapshot_file", params(("id" = SnapshotId, Path), FileQuery),
+    responses((status = 200, description = "The file's bytes.", content_type = "application/octet-stream")))]
+pub async fn read(
+    fleet: Node,
+    caller: Caller,
+    id: SnapshotId,
+    Query(file): Query<FileQuery>,
+) -> Result<impl IntoResponse> {
+    limits::on_disk(&file.path)?;
+    let request = request(file.path, file.user, FileAction::Read)?;
+    let mut view = fleet.view(caller.tenant, id).await?;
+    view.agent.entry(&request).await?;
+    let parts = stream::try_unfold(view, |mut view| async move {
+        let part = view.agent.read_part().await?;
+        Ok::<_, AgentError>(part.map(|part| (part, view)))
+    });
+    Ok((
+        [(header::CONTENT_TYPE, "application/octet-stream")],
+        Body::from_stream(parts),
+    ))
+}
+
+/// Describe a file as it was, without following a link
+#[utoipa::path(get, path = "/v1/snapshots/{id}/files:stat", operation_id = "stat_snapshot_file",
+    params(("id" = SnapshotId, Path), FileQuery), responses((status = 200, body = FileEntry)))]
+pub async fn stat(
+    fleet: Node,
+    caller: Caller,
+    id: SnapshotId,
+    Query(file): Query<FileQuery>,
+) -> Result<Json<FileEntry>> {
+    limits::on_disk(&file.path)?;
+    let request = request(file.path, file.user, FileAction::Stat)?;
+    let mut view = fleet.view(caller.tenant, id).await?;
+    Ok(Json(view.agent.entry(&request).await?.into()))
+}
+
+/// List a folder as it was, by name
+#[utoipa::path(get, path = "/v1/snapshots/{id}/files:list", operation_id = "list_snapshot_files",
+    params(("id" = SnapshotId, Path), ListQuery), responses((status = 200, body = List<FileEntry>)))]
+pub async fn list(
+    fleet: Node,
+    caller: Caller,
+    id: SnapshotId,
+    Query(folder): Query<ListQuery>,
+) -> Result<Json<List<FileEntry>>> {
+    limits::on_disk(&folder.path)?;
+    let listing = folder.check()?;
+    let mut view = fleet.view(caller.tenant, id).await?;
+    listing.ask(&mut view.agent).await
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RestoreFile {
+    /// It may be another sandbox's.
+    snapshot: SnapshotId,
+    /// A relative path starts in the user's home.
+    path: String,
+    /// Where the file goes; `path` by default.
+    to: Option<String>,
+    /// Whose rights apply, then and now; `user` by default.
+    user: Option<String>,
+}
+
+/// Write a file from a snapshot into a sandbox, where it changes only once all of it has arrived
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/files:restore", operation_id = "restore_file",
+    params(("id" = SandboxId, Path)), request_body = RestoreFile, responses((status = 200, body = FileEntry)))]
+pub async fn restore(
+    fleet: Node,
+    id: SandboxId,
+    Posted(call, body): Posted<RestoreFile>,
+) -> Result<Json<FileEntry>> {
+    limits::on_disk(&body.path)?;
+    let reading = request(body.path.clone(), body.user.clone(), FileAction::Read)?;
+    let (field, to) = match body.to {
+        Some(to) => ("to", limits::path("to", to)?),
+        None => ("path", body.path),
+    };
+    // Both are looked at before a VM is booted for nothing. A connection might not outlast that boot.
+    fleet.snapshot(call.tenant, body.snapshot).await?;
+    fleet.agent(call.tenant, id).await?;
+
+    let mut source = fleet.view(call.tenant, body.snapshot).await?;
+    let mode = Some(restored_mode(&source.agent.entry(&reading).await?));
+    let writing = request(to, body.user, FileAction::Write { mode })?;
+    let mut target = fleet.agent(call.tenant, id).await?;
+    target
+        .perform(&writing)
+        .await
+        .map_err(|error| match error {
+            AgentError::Refused {
+                field: Some(blamed),
+                message,
+                ..
+            } if blamed == "path" => Failure::invalid(field, message),
+            error => error.into(),
+        })?;
+    while let Some(part) = source.agent.read_part().await? {
+        target.write_part(&part).await?;
+    }
+    Ok(Json(target.finish_write().await?.into()))
+}
+
+/// The copy may get another owner, so a user's program could come to lend root's rights.
+fn restored_mode(original: &Entry) -> u32 {
+    match original.uid {
+        0 => original.mode,
+        _ => original.mode & !(libc::S_ISUID | libc::S_ISGID),
+    }
+}
