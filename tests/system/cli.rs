@@ -2,7 +2,9 @@
 
 mod client;
 mod copy;
+mod history;
 mod host;
+mod nodes;
 mod processes;
 
 use std::fs::{self, File};
