@@ -6,6 +6,7 @@ mod api;
 mod catalog;
 mod cli;
 mod clock;
+mod collector;
 mod failure;
 mod fleet;
 mod guest;

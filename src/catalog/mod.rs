@@ -5,6 +5,7 @@
 
 mod actions;
 mod chores;
+mod collection;
 mod commits;
 mod db;
 mod endings;
@@ -19,8 +20,10 @@ mod operations;
 mod owners;
 mod pins;
 mod pools;
+mod pruning;
 mod queue;
 mod recovery;
+mod replacements;
 mod rows;
 mod sandboxes;
 mod sessions;
@@ -37,6 +40,7 @@ mod verification;
 use std::time::{Duration, Instant};
 
 pub use actions::{Action, Outcome, Replica};
+pub use collection::{PackRow, PackState, SCAN_PAGE, Standing};
 pub use commits::{Departure, NewSnapshot, Sequel};
 #[cfg(test)]
 pub use db::Faults;

@@ -67,6 +67,7 @@ CREATE TABLE packs (
     created_at BIGINT NOT NULL
 );
 CREATE INDEX packs_by_age ON packs (key_id, created_at);
+CREATE INDEX packs_by_key ON packs (key_id, id);
 
 CREATE TABLE roots (
     id TEXT PRIMARY KEY,
@@ -82,6 +83,17 @@ CREATE TABLE roots (
     -- A root with the same contents in other packs, to which its readers should move.
     replaced_by TEXT,
     created_at BIGINT NOT NULL
+);
+CREATE INDEX roots_by_key ON roots (key_id, id);
+CREATE INDEX roots_by_upload ON roots (upload_id);
+CREATE INDEX roots_by_snapshot ON roots (snapshot_id);
+CREATE INDEX roots_by_replacement ON roots (replaced_by) WHERE replaced_by IS NOT NULL;
+
+-- How many roots a key has lost since compaction last looked at its packs, and when the first.
+CREATE TABLE unsurveyed (
+    key_id TEXT PRIMARY KEY,
+    roots BIGINT NOT NULL,
+    since BIGINT NOT NULL
 );
 
 -- What a node is reading or writing. An upload's pin has the upload's id, and no root until its commit.
@@ -186,7 +198,9 @@ CREATE TABLE snapshots (
     expires_at BIGINT,
     -- When an expired head is next looked at.
     thin_at BIGINT,
-    deleted_at BIGINT
+    deleted_at BIGINT,
+    -- When a root of it last left the bucket.
+    collected_at BIGINT
 );
 CREATE INDEX snapshots_by_tenant ON snapshots (tenant_id, id) WHERE deleted_at IS NULL;
 CREATE INDEX snapshots_by_sandbox ON snapshots (sandbox_id, id);
@@ -230,6 +244,7 @@ CREATE TABLE operations (
 );
 CREATE INDEX operations_by_fork ON operations (part_of) WHERE part_of IS NOT NULL;
 CREATE INDEX open_operations_by_node ON operations (node) WHERE completed_at IS NULL;
+CREATE INDEX open_operations_by_snapshot ON operations (snapshot_id) WHERE completed_at IS NULL;
 CREATE INDEX open_operations ON operations (sandbox_id, turn) WHERE completed_at IS NULL;
 
 CREATE TABLE sessions (
@@ -241,6 +256,7 @@ CREATE TABLE sessions (
     start_json TEXT,
     created_at BIGINT NOT NULL
 );
+CREATE INDEX sessions_by_sandbox ON sessions (sandbox_id);
 CREATE INDEX sessions_by_age ON sessions (created_at);
 
 CREATE TABLE idempotency_keys (

@@ -4,6 +4,7 @@
 
 use std::collections::HashSet;
 
+use super::collection::texts;
 use super::db::{Transaction, query};
 use super::rows::{Row, json};
 use super::{Catalog, CatalogError, Result, Term, leases, pins};
@@ -82,20 +83,7 @@ pub(super) async fn commit(
         .bind(upload.root.to_string())
         .execute(&mut *tx)
         .await?;
-    let write =
-        query("UPDATE uploads SET committed_at = $2 WHERE id = $1").bind(upload.id.to_string());
-    write.bind(tx.now()).execute(&mut *tx).await?;
-
-    for (pack, bytes) in &upload.new_packs {
-        query("INSERT INTO packs (id, upload_id, key_id, bytes, created_at, state) VALUES ($1, $2, $3, $4, $5, 'live')")
-            .bind(pack.to_string())
-            .bind(upload.id.to_string())
-            .bind(upload.key.to_string())
-            .bind(*bytes)
-            .bind(tx.now())
-            .execute(&mut *tx)
-            .await?;
-    }
+    add_packs(tx, upload.id, upload.key, &upload.new_packs).await?;
     keep_packs(tx, &upload.needs).await?;
     query(
         "INSERT INTO roots (id, upload_id, key_id, snapshot_id, bytes, packs_json, created_at, state)
@@ -110,6 +98,30 @@ pub(super) async fn commit(
     .bind(tx.now())
     .execute(tx)
     .await?;
+    Ok(())
+}
+
+/// Marks an upload as committed, and records the packs that it wrote.
+pub(super) async fn add_packs(
+    tx: &mut Transaction,
+    upload: UploadId,
+    key: KeyId,
+    packs: &[(PackId, u64)],
+) -> Result<()> {
+    let write =
+        query("UPDATE uploads SET committed_at = $2 WHERE id = $1").bind(upload.to_string());
+    write.bind(tx.now()).execute(&mut *tx).await?;
+
+    for (pack, bytes) in packs {
+        query("INSERT INTO packs (id, upload_id, key_id, bytes, created_at, state) VALUES ($1, $2, $3, $4, $5, 'live')")
+            .bind(pack.to_string())
+            .bind(upload.to_string())
+            .bind(key.to_string())
+            .bind(*bytes)
+            .bind(tx.now())
+            .execute(&mut *tx)
+            .await?;
+    }
     Ok(())
 }
 
@@ -139,8 +151,4 @@ pub(super) async fn keep_packs(tx: &mut Transaction, packs: &[PackId]) -> Result
         revive.bind(texts(&condemned)).execute(tx).await?;
     }
     Ok(())
-}
-
-fn texts(packs: &[PackId]) -> Vec<String> {
-    packs.iter().map(PackId::to_string).collect()
 }

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::Remote;
+use super::gc::Gc;
 use super::nodes::Nodes;
 use super::output::{self, Progress};
 use super::pools::Pools;
@@ -23,6 +24,8 @@ pub(super) enum Admin {
         #[arg(default_value = base::DEFAULT_MIRROR)]
         debian_mirror: String,
     },
+    /// Delete from the bucket what nothing needs, and compact what is mostly dead
+    Gc(Remote<Gc>),
     /// List nodes, and take them out of service or put them back
     Node(Remote<Nodes>),
     /// List and size warm pools
@@ -37,6 +40,7 @@ impl Admin {
     pub fn run(self) -> Result<ExitCode> {
         let (dir, debian_mirror) = match self {
             Self::BaseImage { dir, debian_mirror } => (dir, debian_mirror),
+            Self::Gc(command) => return command.run(),
             Self::Node(command) => return command.run(),
             Self::Pool(command) => return command.run(),
             Self::Verify(command) => return command.run(),

@@ -11,6 +11,7 @@ mod copy;
 mod demo;
 mod doctor;
 mod export;
+mod gc;
 mod nodes;
 mod output;
 mod pools;

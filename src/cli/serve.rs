@@ -179,6 +179,8 @@ async fn assemble(settings: &Settings, home: String, url: String) -> Result<Flee
     let options = fleet::Options {
         pool_limit: settings.pool_limit,
         policy: settings.policy,
+        gc_interval: settings.gc_interval,
+        gc_grace: settings.gc_grace,
     };
     let fleet = Fleet::new(host, &master, options)?;
     let admin_key = std::env::var_os("THAWBOX_ADMIN_KEY").filter(|key| !key.is_empty());

@@ -5,6 +5,7 @@
 
 mod access;
 mod admission;
+mod collection;
 mod dispatch;
 mod founding;
 mod guests;
@@ -26,6 +27,7 @@ mod waking;
 mod wiring;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
@@ -54,6 +56,9 @@ pub struct Options {
     pub pool_limit: u32,
     /// For the sandboxes whose create does not say.
     pub policy: Policy,
+    /// Zero means never.
+    pub gc_interval: Duration,
+    pub gc_grace: Duration,
 }
 
 pub struct Fleet {
@@ -70,6 +75,7 @@ pub struct Fleet {
     tokens: Tokens,
     /// Ends the streams that this node serves, once it is about to exit.
     farewell: CancellationToken,
+    collecting: tokio::sync::Mutex<()>,
 }
 
 impl Fleet {
@@ -111,6 +117,7 @@ impl Fleet {
             notes,
             tokens: Tokens::new(master, "thawbox 2026-12 attach tokens"),
             farewell: CancellationToken::new(),
+            collecting: Default::default(),
         })
     }
 

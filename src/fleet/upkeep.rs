@@ -37,6 +37,7 @@ impl Fleet {
         let mut duties = self.begin_duties();
         duties.spawn(self.clone().watch_others().map(never));
         duties.spawn(self.clone().drain_when_told().map(never));
+        duties.spawn(self.clone().collect_in_turn());
         duties.spawn(self.clone().repeat("tidy its pins", TIDY_EVERY, Self::tidy));
         duties.spawn(
             self.clone()
@@ -67,7 +68,7 @@ impl Fleet {
         duties
     }
 
-    async fn repeat<F: Future<Output = Result<(), Failure>>>(
+    pub(super) async fn repeat<F: Future<Output = Result<(), Failure>>>(
         self: Arc<Self>,
         what: &'static str,
         every: Duration,

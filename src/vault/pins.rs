@@ -117,9 +117,17 @@ impl Vault {
         for snapshot in open.iter().filter_map(Weak::upgrade) {
             if let Some(root) = replaced.get(&snapshot.root()) {
                 let replacement = self.open_root(*root).await;
-                outcome = outcome.and(replacement.map(|replacement| snapshot.rebind(&replacement)));
+                outcome = outcome.and(replacement.map(|new| self.move_over(&snapshot, &new)));
             }
         }
         outcome
+    }
+
+    fn move_over(&self, snapshot: &Snapshot, replacement: &Snapshot) {
+        // The next write would otherwise find its pages in the emptied packs, and have to begin again.
+        let (mut emptied, kept) = (snapshot.packs(), replacement.packs());
+        emptied.retain(|pack| kept.binary_search(pack).is_err());
+        self.store.forget_packs(&emptied);
+        snapshot.rebind(replacement);
     }
 }

@@ -6,6 +6,7 @@ mod harness;
 
 mod capacity;
 mod cli;
+mod collection;
 mod commands;
 mod compatibility;
 mod confinement;

@@ -4,6 +4,7 @@ mod commands;
 mod earlier_files;
 mod events;
 mod files;
+mod gc;
 mod limits;
 mod nodes;
 mod operations;
@@ -77,6 +78,7 @@ pub fn routes() -> (Router<Arc<Fleet>>, utoipa::openapi::OpenApi) {
         routes!(nodes::cordon),
         routes!(nodes::drain),
         routes!(nodes::uncordon),
+        routes!(gc::collect),
         routes!(pools::list, pools::set),
         routes!(verify::verify),
     ];

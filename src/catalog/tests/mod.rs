@@ -19,6 +19,7 @@ macro_rules! on_both {
     )+};
 }
 
+mod collecting;
 mod failover;
 mod history;
 mod owning;

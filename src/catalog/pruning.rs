@@ -1,0 +1,80 @@
+//! Drops the rows that have outlived their use, so that the catalog does not grow for ever either.
+//!
+//! A deleted snapshot's or sandbox's row keeps a recovery from reviving it, and an upload's tells
+//! its root from a stranger's. So each stays until well after its last root has left the bucket.
+
+use jiff::Timestamp;
+
+use super::collection::SCAN_PAGE;
+use super::db::query;
+use super::rows::Row;
+use super::{Catalog, Result};
+
+const MICROS_A_DAY: i64 = 86_400_000_000;
+
+/// Each table, how many days its rows stay, and which of them may go if they are older than `$1`.
+/// A row comes before those that it refers to.
+const RULES: [(&str, i64, &str); 5] = [
+    ("operations", 7, "completed_at < $1"),
+    (
+        "snapshots",
+        1,
+        "collected_at < $1 AND deleted_at IS NOT NULL AND noted >= revision
+         AND NOT EXISTS (SELECT 1 FROM roots WHERE id = t.root)
+         AND NOT EXISTS (SELECT 1 FROM roots WHERE snapshot_id = t.id)",
+    ),
+    (
+        "sandboxes",
+        7,
+        "state = 'deleted' AND updated_at < $1 AND noted >= revision
+         AND NOT EXISTS (SELECT 1 FROM snapshots WHERE sandbox_id = t.id)
+         AND NOT EXISTS (SELECT 1 FROM operations WHERE sandbox_id = t.id)
+         AND NOT EXISTS (SELECT 1 FROM sessions WHERE sandbox_id = t.id)",
+    ),
+    (
+        "uploads",
+        1,
+        "committed_at < $1 AND NOT EXISTS (SELECT 1 FROM roots WHERE upload_id = t.id)",
+    ),
+    // The node of an upload that never ended may only be frozen, and still write its root.
+    (
+        "uploads",
+        30,
+        "committed_at IS NULL AND created_at < $1 AND NOT EXISTS (SELECT 1 FROM pins WHERE id = t.id)",
+    ),
+];
+
+impl Catalog {
+    /// Returns how many rows it dropped. Every orphan from before `swept` must have been deleted.
+    pub async fn prune(&self, swept: Timestamp) -> Result<u64> {
+        let mut pruned = 0;
+        for (table, days, rule) in RULES {
+            let before = swept.as_microsecond() - days * MICROS_A_DAY;
+            let mut after = String::new();
+            loop {
+                let page = query(format!(
+                    "SELECT id FROM {table} t WHERE {rule} AND id > $2 ORDER BY id LIMIT $3"
+                ));
+                let page = page
+                    .bind(before)
+                    .bind(after)
+                    .bind(SCAN_PAGE)
+                    .fetch_all(&self.db)
+                    .await?;
+                let ids: Vec<String> = page
+                    .iter()
+                    .map(|row| row.text("id"))
+                    .collect::<Result<_>>()?;
+                let Some(last) = ids.last().cloned() else {
+                    break;
+                };
+                let rows = query(format!(
+                    "DELETE FROM {table} AS t WHERE {rule} AND id = ANY($2)"
+                ));
+                pruned += rows.bind(before).bind(ids).execute(&self.db).await?;
+                after = last;
+            }
+        }
+        Ok(pruned)
+    }
+}
