@@ -124,6 +124,13 @@ impl Catalog {
                 .await?;
         }
 
+        // So that the collector drops these tombstones in time, as if it had taken their roots.
+        let rootless = query(
+        "UPDATE snapshots SET collected_at = $1
+             WHERE collected_at IS NULL AND NOT EXISTS (SELECT 1 FROM roots WHERE id = snapshots.root)",
+    );
+        rootless.bind(tx.now()).execute(&mut tx).await?;
+
         let sequences = restoration
             .notes
             .iter()
