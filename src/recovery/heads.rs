@@ -40,13 +40,14 @@ pub fn choose(
         .partition(|c| c.kind == SnapshotKind::Full);
     let (newer, older): (Vec<_>, Vec<_>) = full.into_iter().partition(is_newer);
     let ids = |candidates: Vec<&Candidate>| candidates.iter().map(|c| c.id).collect::<Vec<_>>();
-    let choices = [
-        ids(newer),
-        sandbox.head.into_iter().collect(),
-        ids(older),
-        ids(disk),
-    ]
-    .concat();
+    // A disk snapshot takes the place only of a head that has no memory either.
+    let head_has_memory = (sandbox.head.and_then(|head| readable.get(&head)))
+        .is_none_or(|head| head.kind == SnapshotKind::Full);
+    let (newer_disk, disk) = disk
+        .into_iter()
+        .partition(|c| !head_has_memory && is_newer(c));
+    let head = sandbox.head.into_iter().collect();
+    let choices = [ids(newer), ids(newer_disk), head, ids(older), ids(disk)].concat();
 
     // A head is the sandbox's state even if its tenant has deleted it, but nothing falls back to such.
     let newest = choices.first().copied();

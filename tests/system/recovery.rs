@@ -59,6 +59,7 @@ fn a_lost_catalog_is_rebuilt_on_postgres_and_nothing_deleted_comes_back() {
     let mut a = fleet.start("a");
     let never_saved = a.create();
     let work = a.create_with(json!({
+        "template": "base",
         "name": "work",
         "env": { "COLOUR": "green" },
         "metadata": { "team": 7 },

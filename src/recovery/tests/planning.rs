@@ -206,6 +206,18 @@ fn a_rollback_stands_until_something_is_saved_after_it() {
 }
 
 #[test]
+fn a_disk_snapshot_follows_only_a_head_without_memory() {
+    let mut world = World::new();
+    let full = world.save(1, 1);
+    let [older, newer] = [1, 3].map(|n| world.save_as(SnapshotKind::Disk, AUTOMATIC, (n, 2)));
+    for (noted, expected) in [(full.id, full.id), (older.id, newer.id)] {
+        (world.sandbox.generation, world.sandbox.head) = (3, Some(noted));
+        world.note(&[]);
+        assert_eq!(world.plan().sandbox().head, Some(expected));
+    }
+}
+
+#[test]
 fn a_broken_head_falls_back_to_the_newest_snapshot_that_is_whole_and_not_deleted() {
     let mut world = World::new();
     let [oldest, deleted, broken] = [1, 2, 3].map(|sequence| world.save(1, sequence));
