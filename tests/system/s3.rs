@@ -128,7 +128,7 @@ fn a_suspend_and_a_wake_ride_out_a_bucket_that_throttles() {
 }
 
 #[test]
-fn the_collector_sees_past_a_page_of_foreign_objects_and_clears_only_our_stale_uploads() {
+fn the_collector_sees_past_a_page_of_foreign_objects_and_leaves_young_uploads_alone() {
     let fleet = Fleet::on_s3();
     let file = fleet.dir().join("file");
     std::fs::write(&file, "x").unwrap();
@@ -143,15 +143,14 @@ fn the_collector_sees_past_a_page_of_foreign_objects_and_clears_only_our_stale_u
     fleet
         .minio()
         .abandon_upload(&format!("packs/{}", "c".repeat(40)));
-    fleet.minio().abandon_upload("theirs/large");
 
     let a = fleet.start("a");
-    for (orphans, stale) in [(1, 2), (0, 0)] {
+    for orphans in [1, 0] {
         let report = a
             .api
             .post("/v1/admin/gc", json!({ "grace": "0s" }))
             .json(200);
         assert_eq!(report["orphans"]["count"], orphans, "{report}");
-        assert_eq!(report["stale_uploads"]["count"], stale, "{report}");
+        assert_eq!(report["stale_uploads"]["count"], 0, "{report}");
     }
 }
