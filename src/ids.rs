@@ -12,6 +12,15 @@ pub struct MalformedId {
     prefix: &'static str,
 }
 
+/// The bytes of a name that is not secret. A simulation seeds them.
+pub fn random_name<const N: usize>() -> [u8; N] {
+    #[cfg(test)]
+    if let Some(seeded) = crate::simulation::seeded_name() {
+        return seeded;
+    }
+    rand::random()
+}
+
 macro_rules! id {
     ($name:ident, $prefix:literal) => {
         #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

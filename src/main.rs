@@ -16,6 +16,8 @@ mod net;
 mod pool;
 mod recovery;
 mod sandbox;
+#[cfg(test)]
+mod simulation;
 mod store;
 mod telemetry;
 mod template;

@@ -4,6 +4,8 @@
 //! sees a query or a row. A reply can be lost, so a write that must not be left in doubt can be repeated.
 
 mod actions;
+#[cfg(test)]
+mod census;
 mod chores;
 mod collection;
 mod commits;

@@ -36,7 +36,7 @@ pub struct KeyId(pub [u8; 16]);
 
 impl KeyId {
     pub fn generate() -> Self {
-        Self(rand::random())
+        Self(crate::ids::random_name())
     }
 }
 

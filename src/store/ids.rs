@@ -8,6 +8,8 @@ use std::str::FromStr;
 
 use hex::FromHex;
 
+use crate::ids::random_name;
+
 #[derive(Debug, thiserror::Error)]
 #[error("expected {0}")]
 pub struct MalformedName(&'static str);
@@ -18,7 +20,7 @@ pub struct UploadId([u8; 16]);
 
 impl UploadId {
     pub fn generate() -> Self {
-        Self(rand::random())
+        Self(random_name())
     }
 
     /// Names the root and the first pack of one attempt at this upload.
@@ -26,7 +28,7 @@ impl UploadId {
     /// Ordinals start at random, so that a request which an earlier attempt left on the wire
     /// cannot overwrite an object of this one.
     pub(super) fn attempt(self) -> (RootId, PackId) {
-        let name = with_ordinal(&self.0, rand::random());
+        let name = with_ordinal(&self.0, u32::from_be_bytes(random_name()));
         (RootId(name), PackId(name))
     }
 }
