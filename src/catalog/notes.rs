@@ -199,13 +199,20 @@ impl Catalog {
             set(&mut tx, "noted_fixtures", sequence.to_string()).await?;
         }
         tx.commit().await?;
+        // Thinning makes most tombstones, and one whose roots are long gone has nothing left to say.
+        let long_ago = self.now() - 3_600_000_000;
+        let matters = format!(
+            "revision > 0 AND (expires_at IS NULL OR deleted_at IS NULL OR COALESCE(collected_at >= {long_ago}, TRUE)
+                 OR EXISTS (SELECT 1 FROM roots WHERE id = snapshots.root)
+                 OR EXISTS (SELECT 1 FROM roots WHERE snapshot_id = snapshots.id))"
+        );
         // These may be newer than those of later notes, which their revisions show.
         Ok(Note {
             sequence,
             complete: true,
             fixtures: Some(fixtures),
             sandboxes: self.all_rows("TRUE").await?,
-            snapshots: self.all_rows("revision > 0").await?,
+            snapshots: self.all_rows(&matters).await?,
         })
     }
 

@@ -78,7 +78,7 @@ pub(super) async fn insert(
     term: &Term,
     root: Option<RootId>,
 ) -> Result<()> {
-    query("INSERT INTO pins (id, node, root) VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET root = $3")
+    query("INSERT INTO pins (id, node, root) VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET root = COALESCE($3, pins.root)")
         .bind(id.to_string())
         .bind(&term.node)
         .bind(root.map(|root| root.to_string()))

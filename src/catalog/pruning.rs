@@ -11,6 +11,7 @@ use super::rows::Row;
 use super::{Catalog, Result};
 
 const MICROS_A_DAY: i64 = 86_400_000_000;
+const UNUSED_BOOT_DAYS: i64 = 30;
 
 /// Each table, how many days its rows stay, and which of them may go if they are older than `$1`.
 /// A row comes before those that it refers to.
@@ -52,15 +53,11 @@ impl Catalog {
             let before = swept.as_microsecond() - days * MICROS_A_DAY;
             let mut after = String::new();
             loop {
+                // By id alone, so that no statement has to search far for a row that may go.
                 let page = query(format!(
-                    "SELECT id FROM {table} t WHERE {rule} AND id > $2 ORDER BY id LIMIT $3"
+                    "SELECT id FROM {table} WHERE id > $1 ORDER BY id LIMIT $2"
                 ));
-                let page = page
-                    .bind(before)
-                    .bind(after)
-                    .bind(SCAN_PAGE)
-                    .fetch_all(&self.db)
-                    .await?;
+                let page = page.bind(after).bind(SCAN_PAGE).fetch_all(&self.db).await?;
                 let ids: Vec<String> = page
                     .iter()
                     .map(|row| row.text("id"))
@@ -75,6 +72,11 @@ impl Catalog {
                 after = last;
             }
         }
-        Ok(pruned)
+        // Each build boots its templates anew. One that is wanted after all is booted again.
+        let boots = query(
+            "DELETE FROM boots WHERE created_at < $1 AND NOT EXISTS (SELECT 1 FROM pins WHERE root = boots.root)",
+        );
+        let before = swept.as_microsecond() - UNUSED_BOOT_DAYS * MICROS_A_DAY;
+        Ok(pruned + boots.bind(before).execute(&self.db).await?)
     }
 }

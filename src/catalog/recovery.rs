@@ -21,6 +21,10 @@ use crate::store::{Listed, PackId, RootId, UploadId};
 /// For one statement, which may touch every row.
 const PATIENCE: Duration = Duration::from_secs(3600);
 
+/// How long an operator has to put back a missing object and recover again.
+const REMAINS_KEPT_FOR: Duration = Duration::from_hours(30 * 24);
+const REMAINS_KEPT_UNTIL: &str = "remains_kept_until";
+
 /// What a catalog holds.
 #[derive(Default)]
 pub struct Holdings {
@@ -69,6 +73,8 @@ pub struct Restoration {
     pub uploads: Vec<(UploadId, Option<KeyId>)>,
     /// Every note in the bucket, with its sequence number if it can be read.
     pub notes: Vec<(NoteId, Option<u64>)>,
+    /// Whether it leaves out roots that are damaged or lack a pack.
+    pub incomplete: bool,
 }
 
 impl Catalog {
@@ -76,6 +82,12 @@ impl Catalog {
         let mut tx = self.begin().await?;
         let pulse = pulse(&mut tx).await?;
         tx.commit().await.map(|()| pulse)
+    }
+
+    /// Until when orphans must stay, since they may be what the last recovery could not restore.
+    pub async fn remains_kept_until(&self) -> Result<Option<Timestamp>> {
+        let until: Option<Timestamp> = self.setting(REMAINS_KEPT_UNTIL).await?;
+        Ok(until.filter(|until| *until > self.clock().now()))
     }
 
     pub async fn holdings(&self) -> Result<Holdings> {
@@ -109,6 +121,11 @@ impl Catalog {
         }
         notes::set(&mut tx, "fleet_id", fleet.to_string()).await?;
         fixtures::write(&mut tx, &restoration.fixtures).await?;
+        let until = match restoration.incomplete {
+            true => self.clock().now() + REMAINS_KEPT_FOR,
+            false => Timestamp::UNIX_EPOCH,
+        };
+        notes::set(&mut tx, REMAINS_KEPT_UNTIL, until.to_string()).await?;
         end_all_work(&mut tx).await?;
         restore_objects(&mut tx, restoration).await?;
         for (sandbox, durable_at) in &restoration.sandboxes {
@@ -126,9 +143,9 @@ impl Catalog {
 
         // So that the collector drops these tombstones in time, as if it had taken their roots.
         let rootless = query(
-        "UPDATE snapshots SET collected_at = $1
+            "UPDATE snapshots SET collected_at = $1
              WHERE collected_at IS NULL AND NOT EXISTS (SELECT 1 FROM roots WHERE id = snapshots.root)",
-    );
+        );
         rootless.bind(tx.now()).execute(&mut tx).await?;
 
         let sequences = restoration

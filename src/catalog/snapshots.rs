@@ -125,8 +125,11 @@ impl Catalog {
 
     pub async fn label_snapshot(&self, id: SnapshotId, label: Option<&str>) -> Result<()> {
         let mut tx = self.begin().await?;
+        // One that only its label kept from going with its sandbox expires without it.
         let write = query(
-            "UPDATE snapshots SET label = $2, revision = revision + 1 WHERE id = $1 AND deleted_at IS NULL",
+            "UPDATE snapshots SET label = $2, revision = revision + 1, expires_at = COALESCE(expires_at,
+                 (SELECT updated_at FROM sandboxes WHERE id = sandbox_id AND state = 'deleted' AND reason <> 'checkpoint'))
+             WHERE id = $1 AND deleted_at IS NULL",
         );
         if write
             .bind(id.to_string())

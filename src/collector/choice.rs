@@ -15,6 +15,8 @@ const SWARM: usize = 32;
 /// These bound the memory of one rewrite: it remembers each item that it moves, and holds runs.
 const MOST_LIVE_BYTES: u64 = 2048 * MIB;
 const MOST_RUN_BYTES: u64 = 128 * MIB;
+/// This bounds the transaction that commits it.
+const MOST_ROOTS: u64 = 2000;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Choice {
@@ -69,7 +71,7 @@ pub fn choose(
 fn if_it_pays(
     wanted: &[&PackUsage],
     eager: bool,
-    roots_needing: impl Fn(&[PackId]) -> (u64, u64),
+    roots_needing: &impl Fn(&[PackId]) -> (u64, u64),
 ) -> Option<Choice> {
     let (mut choice, mut run_bytes, mut merged) = (Choice::default(), 0, 0_u64);
     for pack in wanted {
@@ -84,6 +86,19 @@ fn if_it_pays(
         merged += u64::from(pack.run_bytes == 0);
     }
     let (roots, root_bytes) = roots_needing(&choice.packs);
+    if roots > MOST_ROOTS {
+        // A pack that so many share costs each of them little, so it stays.
+        let mut fewer = wanted[..choice.packs.len()].to_vec();
+        fewer.retain(|pack| roots_needing(&[pack.pack]).0 <= MOST_ROOTS);
+        if fewer.len() == choice.packs.len() {
+            fewer.truncate(fewer.len() / 2);
+        }
+        let part = if_it_pays(&fewer, eager, roots_needing)?;
+        return Some(Choice {
+            cut_short: true,
+            ..part
+        });
+    }
     choice.root_bytes = root_bytes;
     let gain = choice.bytes - choice.live_bytes + merged.saturating_sub(1) * OBJECT_COST;
     let requests = if eager { 0 } else { roots * OBJECT_COST };
@@ -137,6 +152,20 @@ mod tests {
         assert_eq!(chosen(&usage, 10).len(), 40);
         assert!(chosen(&usage, 40).is_empty());
         assert!(chosen(&usage[..20], 1).is_empty());
+    }
+
+    #[test]
+    fn a_rewrite_replaces_a_bounded_number_of_roots() {
+        let usage = packs([(32 << 10, 10); 9]);
+        let roots_of = |pack: &PackId| if *pack == usage[8].pack { 9000 } else { 600 };
+        let choice = choose(
+            &usage,
+            true,
+            |_| true,
+            |packs| (packs.iter().map(roots_of).sum(), 0),
+        );
+        assert!(choice.cut_short && !choice.packs.contains(&usage[8].pack));
+        assert_eq!(choice.packs.len(), 2);
     }
 
     #[test]

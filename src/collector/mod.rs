@@ -19,7 +19,7 @@ use jiff::Timestamp;
 pub use metrics::register as register_metrics;
 pub use report::Report;
 
-use crate::catalog::{Catalog, CatalogError, SCAN_PAGE};
+use crate::catalog::{Catalog, CatalogError, SCAN_PAGE, Term};
 use crate::failure::{Code, Failure};
 use crate::recovery::Notes;
 use crate::store::{Named, Priority, RootId, Store, StoreError};
@@ -75,6 +75,7 @@ pub async fn collect(
         ..Report::default()
     };
     let mut pass = Pass {
+        term: vault.lease.term()?,
         vault,
         nodes,
         options,
@@ -109,6 +110,8 @@ pub async fn collect(
 
 struct Pass<'a> {
     vault: &'a Vault,
+    /// In which the pass began.
+    term: Term,
     nodes: &'a dyn Nodes,
     options: Options,
     /// What was deleted or written after this is left alone.
@@ -145,11 +148,24 @@ impl<'a> Pass<'a> {
 
         let stale_before = self.ago(self.options.grace.max(STALE_AFTER));
         let stale = self.blocking(move |store| store.clear_stale_uploads(stale_before, !for_real));
-        let stale = stale.await?;
-        self.report.stale_uploads.count = stale.uploads;
-        self.report.stale_uploads.bytes = stale.bytes;
+        match stale.await {
+            Ok(stale) => {
+                (
+                    self.report.stale_uploads.count,
+                    self.report.stale_uploads.bytes,
+                ) = (stale.uploads, stale.bytes)
+            }
+            // Not every service or policy lets them be listed.
+            Err(error) => self
+                .report
+                .problems
+                .push(format!("cannot clear stale uploads: {error}")),
+        }
         if for_real {
-            self.report.pruned_rows = catalog.prune(swept).await?;
+            // A tombstone must outlast the orphans that it concerns.
+            if catalog.remains_kept_until().await?.is_none() {
+                self.report.pruned_rows = catalog.prune(swept).await?;
+            }
             notes.fold().await?;
         }
         Ok(())
@@ -161,6 +177,10 @@ impl<'a> Pass<'a> {
     }
 
     async fn delete<I: Named + Send + 'static>(&self, ids: Vec<I>) -> Result<()> {
+        // A recovery outwaits every lease, and may then have adopted what was found before it.
+        if !self.vault.lease.holds(&self.term) {
+            return Err(CatalogError::WrittenOff.into());
+        }
         if !self.options.dry_run {
             self.blocking(move |store| store.delete(&ids)).await?;
         }

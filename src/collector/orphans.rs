@@ -26,7 +26,7 @@ impl Pass<'_> {
                     .blocking(move |store| store.open_snapshot(root.id))
                     .await
                 {
-                    Err(StoreError::Missing(_)) => continue,
+                    Err(StoreError::Missing(object)) if object == root.id.object() => continue,
                     Err(error) if error.is_transient() => return Err(error.into()),
                     _ => return Err(CollectError::Behind(format!("roots/{}", root.id))),
                 }
@@ -41,6 +41,12 @@ impl Pass<'_> {
     }
 
     pub(super) async fn delete_orphans(&mut self, orphans: Orphans) -> Result<()> {
+        if let Some(until) = self.catalog().remains_kept_until().await? {
+            self.report.problems.push(format!(
+                "orphans stay until {until:.0}, since they include what the last recovery could not restore"
+            ));
+            return Ok(());
+        }
         self.delete_listed(&orphans.roots).await?;
         self.delete_listed(&orphans.packs).await
     }

@@ -13,8 +13,8 @@ use super::heads::{self, Candidate};
 use super::hearsay::{Hearsay, later_sandbox, later_snapshot};
 use super::survey::{FoundRoot, Survey};
 use crate::catalog::{
-    FIRST_TENANT, Holdings, Restoration, SandboxRow, SnapshotReason, SnapshotRow, Strangers,
-    WholeRoot,
+    FIRST_TENANT, Holdings, Restoration, SandboxRow, SnapshotKind, SnapshotReason, SnapshotRow,
+    Strangers, WholeRoot,
 };
 use crate::ids::{SandboxId, SnapshotId};
 use crate::store::RootId;
@@ -70,6 +70,7 @@ pub fn plan(
     let mut sandboxes = planner.sandboxes();
     let snapshots = planner.snapshots(&sandboxes);
     planner.heads(&mut sandboxes, &snapshots);
+    planner.lost_branches(&sandboxes, &snapshots);
     planner.fixtures(&sandboxes);
     planner.objects(survey);
 
@@ -308,6 +309,39 @@ impl Planner<'_> {
         }
     }
 
+    /// Nodes that started on a backup have run its sandboxes on from old heads, at higher generations.
+    /// The state that they passed over must not be thinned.
+    fn lost_branches(&mut self, sandboxes: &Sandboxes, readable: &Snapshots) {
+        let known: HashSet<_> = self.holdings.snapshots.iter().map(|row| row.id).collect();
+        let mut latest = BTreeMap::new();
+        for (id, (_, claim)) in &self.roots.of_snapshot {
+            let unknown = readable
+                .get(id)
+                .filter(|row| !known.contains(id) && row.deleted_at.is_none());
+            if let Some(row) = unknown.filter(|row| row.kind == SnapshotKind::Full) {
+                let newest = latest.entry(row.sandbox).or_insert(((0, 0), *id));
+                *newest = (*newest).max(((claim.sandbox.generation, claim.sequence), *id));
+            }
+        }
+        for (sandbox, (_, id)) in latest {
+            let head = sandboxes.get(&sandbox).and_then(|sandbox| sandbox.head);
+            let Some(head) =
+                head.filter(|head| known.contains(head) && readable[&id].expires_at.is_some())
+            else {
+                continue;
+            };
+            for row in self
+                .restoration
+                .snapshots
+                .iter_mut()
+                .filter(|row| row.id == id)
+            {
+                (row.expires_at, row.revision) = (None, row.revision + 1);
+            }
+            self.lose(sandbox, format!("it goes on from {head}, which lacks what {id} holds; roll it back to that if you want it"));
+        }
+    }
+
     fn fixtures(&mut self, sandboxes: &Sandboxes) {
         let mut fixtures = self.holdings.fixtures.clone();
         if let Some(later) = self.hearsay.fixtures {
@@ -350,6 +384,8 @@ impl Planner<'_> {
 
     fn objects(&mut self, survey: &Survey) {
         let restoration = &mut self.restoration;
+        restoration.incomplete = !survey.unreadable_roots.is_empty()
+            || survey.roots.iter().any(|root| root.flaw.is_some());
         let mut packs = BTreeMap::new();
         for root in survey.roots.iter().filter(|root| root.flaw.is_none()) {
             packs.extend(root.packs.iter().copied());

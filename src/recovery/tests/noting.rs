@@ -344,3 +344,25 @@ async fn a_damaged_note_is_named_and_the_roots_alone_bring_a_sandbox_back() {
         Some(scene.tenant)
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_lacks_an_object_is_kept_from_the_collector_until_a_recovery_finds_it_whole() {
+    let scene = Scene::new(Database::Sqlite).await;
+    let snapshot = scene.checkpoint(1).await;
+    scene.notes.flush().await.unwrap();
+    let root = scene.vault.open_snapshot(snapshot).await.unwrap().root();
+    let path = scene.test.bucket_dir().join(format!("roots/{root}"));
+    let whole = fs::read(&path).unwrap();
+
+    let catalog = new_catalog(Database::Sqlite, &scene.test).await;
+    for (bytes, head) in [
+        (&whole[..whole.len() - 1], None),
+        (&whole[..], Some(snapshot)),
+    ] {
+        fs::write(&path, bytes).unwrap();
+        scene.recover(&catalog, false).await.unwrap();
+        let sandbox = catalog.sandbox(scene.owner.sandbox).await.unwrap().unwrap();
+        let kept = catalog.remains_kept_until().await.unwrap();
+        assert_eq!((sandbox.head, kept.is_some()), (head, head.is_none()));
+    }
+}

@@ -194,6 +194,20 @@ fn the_head_is_the_full_snapshot_of_the_last_owner_however_long_a_fenced_one_wro
 }
 
 #[test]
+fn what_nodes_on_a_backup_passed_over_is_kept_and_listed() {
+    let mut world = World::new();
+    let backed_up = world.save(1, 1);
+    let passed_over = world.save_as(SnapshotKind::Full, AUTOMATIC, (1, 500));
+    let since = world.save(3, 1);
+    (world.sandbox.generation, world.sandbox.head) = (3, Some(since.id));
+    world.back_up(&[backed_up, since]);
+    let planned = world.plan();
+    assert_eq!(planned.losses, [world.sandbox.id.to_string()]);
+    let restored = &planned.restoration.snapshots[0];
+    assert_eq!((restored.id, restored.expires_at), (passed_over.id, None));
+}
+
+#[test]
 fn a_rollback_stands_until_something_is_saved_after_it() {
     let mut world = World::new();
     let target = world.save(1, 1);
