@@ -79,3 +79,28 @@ give_back_target() {
         chown -R --no-dereference --from=0 --reference="$repo" "$repo/target"
     fi
 }
+
+# Readies this host for the system tests, and enters the checkout. Arguments name the Rust tools needed.
+prepare_tests() {
+    require_root
+    "$repo/scripts/install-deps" --test
+    use_rust "$@"
+    THAWBOX_MINIO=$(realpath "$(find_minio)")
+    export THAWBOX_MINIO THAWBOX_TEST_BASE_IMAGE=${THAWBOX_TEST_BASE_IMAGE:-$CARGO_TARGET_DIR/base-image}
+    cd "$repo" || exit
+    trap give_back_target EXIT
+}
+
+build_tests() {
+    say "build"
+    cargo test --locked --no-run
+    say "base image"
+    "$CARGO_TARGET_DIR/debug/thawbox" admin base-image "$THAWBOX_TEST_BASE_IMAGE"
+}
+
+# The tests can reach no network, and their addresses and mounts are not the host's.
+run_tests() {
+    say "tests"
+    unshare --net --mount sh -c 'ip link set lo up && exec "$@"' sh \
+        cargo test --locked --offline --no-fail-fast "$@"
+}

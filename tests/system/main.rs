@@ -12,6 +12,7 @@ mod compatibility;
 mod confinement;
 mod corruption;
 mod files;
+mod fleet;
 mod fork;
 mod forwarding;
 mod guest;

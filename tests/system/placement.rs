@@ -4,8 +4,15 @@ use serde_json::json;
 
 use crate::harness::{Fleet, Json, failure};
 
-const AS_IF_OLDER: &str =
-    "UPDATE snapshots SET fingerprint_json = json_set(fingerprint_json, '$.version', '0.9')";
+/// SQL for a column of JSON with `prefix` put before the text of `field`.
+fn with_prefix(column: &str, field: &str, prefix: &str) -> String {
+    format!(r#"replace({column}, '"{field}":"', '"{field}":"{prefix}')"#)
+}
+
+fn as_if_older() -> String {
+    let older = with_prefix("fingerprint_json", "version", "0.9.");
+    format!("UPDATE snapshots SET fingerprint_json = {older}")
+}
 
 #[test]
 fn a_snapshot_that_fits_nowhere_says_why_and_boots_cold_with_its_files() {
@@ -18,7 +25,7 @@ fn a_snapshot_that_fits_nowhere_says_why_and_boots_cold_with_its_files() {
         .post(":wake", json!({"cold_boot": true}))
         .error(409, "failed_precondition");
     let snapshot = sandbox.act("suspend")["snapshot_id"].take();
-    fleet.edit_catalog(AS_IF_OLDER);
+    fleet.edit_catalog(&as_if_older());
 
     for reply in [
         sandbox.post(":wake", json!({})),
@@ -59,13 +66,11 @@ fn a_snapshot_that_fits_nowhere_says_why_and_boots_cold_with_its_files() {
 fn a_snapshot_goes_to_a_node_that_fits_unless_another_is_named() {
     let fleet = Fleet::new();
     let (a, b) = (fleet.start("a"), fleet.start("b"));
-    // Whatever node b says of itself, the catalog now has it on another CPU.
-    fleet.edit_catalog(
-        "CREATE TRIGGER other_cpu AFTER UPDATE OF lease_expires_at ON nodes WHEN NEW.name = 'b' BEGIN
-             UPDATE nodes SET fingerprints_json = json_array(json_set(fingerprints_json -> 0, '$.cpu', 'Other')) WHERE name = 'b';
-         END;
-         UPDATE nodes SET lease_expires_at = lease_expires_at",
-    );
+    // A node says what it has only when it joins, so the catalog now has b on another CPU.
+    fleet.edit_catalog(&format!(
+        "UPDATE nodes SET fingerprints_json = {} WHERE name = 'b'",
+        with_prefix("fingerprints_json", "cpu", "Other")
+    ));
     let sandbox = a.create().via(&b);
     sandbox.act("suspend");
 
@@ -85,9 +90,7 @@ fn a_node_checks_the_fit_itself_when_the_request_could_not() {
     let fleet = Fleet::new();
     let node = fleet.start("a");
     let sandbox = node.create();
-    fleet.edit_catalog(&format!(
-        "CREATE TRIGGER older AFTER INSERT ON snapshots BEGIN {AS_IF_OLDER}; END"
-    ));
+    fleet.edit_catalog_after("INSERT ON snapshots", &as_if_older());
     let (code, error) = failure(sandbox.attempt("fork"));
     assert_eq!(code, "failed_precondition");
     assert!(error.contains("0.9"), "{error}");

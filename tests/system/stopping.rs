@@ -8,9 +8,9 @@ use serde_json::json;
 use crate::harness::{Fleet, Keeper, Link, MIB, mounts_under, succeeded, vms_under, wait_until};
 
 #[test]
-fn sigterm_suspends_every_sandbox_and_another_node_wakes_them() {
+fn sigterm_suspends_every_sandbox_of_a_lone_node_and_another_node_wakes_them() {
     let fleet = Fleet::new();
-    let (mut a, b) = (fleet.start("a"), fleet.start("b"));
+    let mut a = fleet.start("a");
     let (running, paused) = (a.create(), a.create());
     let keeper = Keeper::start(&running);
     paused.upload_noise("data", MIB);
@@ -25,10 +25,11 @@ fn sigterm_suspends_every_sandbox_and_another_node_wakes_them() {
     assert!(mounts_under(&fleet.data_dir("a")).is_empty());
     fs::remove_dir_all(fleet.data_dir("a")).unwrap();
 
+    let b = fleet.start("b");
     for sandbox in [&running, &paused] {
-        assert_eq!(sandbox.via(&b).condition(), ["suspended", "suspended"]);
+        assert_eq!(sandbox.via(&b).condition(), ["suspended", "node_stopped"]);
     }
-    keeper.assert_alive_in(&running.wake_on(&b));
+    keeper.assert_alive_in(&running.via(&b));
     paused.wake_on(&b).assert_noise("data", MIB);
 }
 
@@ -50,7 +51,7 @@ fn a_node_names_what_it_could_not_save_within_its_shutdown_timeout() {
 
     fleet.proxy().set(Link::Up);
     let node = fleet.start("a");
-    assert_eq!(unsaved.via(&node).condition(), ["failed", "runtime_lost"]);
+    assert_eq!(unsaved.via(&node).condition(), ["failed", "node_lost"]);
     assert_eq!(saved.wake_on(&node).sh("echo awake"), "awake");
 }
 
@@ -72,14 +73,12 @@ fn after_sigkill_the_next_start_clears_leftovers_and_durable_snapshots_wake() {
     let away = saved.via(&b).post(":exec", json!({"command": ["true"]}));
     assert_eq!(away.error(503, "service_unavailable")["retryable"], true);
     away.header("retry-after").parse::<u32>().unwrap();
-    // Neither may wait for ever on a node that will never run it.
     let deleting = b.api.delete(&unwanted.path(""));
-    let code = b.api.unavailable(&saved.path(":suspend"), json!({}));
-    assert_eq!(code, "service_unavailable");
-    succeeded(b.api.finish(&deleting));
     keeper.assert_alive_in(&b.create_with(json!({"snapshot": snapshot})));
 
-    let a = fleet.start("a");
+    // Its lease is far from over, but a node knows its own last run to be dead. It has no room, and so stays empty.
+    let a = fleet.node("a").flag("guest-memory", "1MiB").start();
+    succeeded(b.api.finish(&deleting));
     wait_until("the orphaned VMs to end", || {
         // A process that has ended, reaped or not, has no program.
         orphans
@@ -96,9 +95,10 @@ fn after_sigkill_the_next_start_clears_leftovers_and_durable_snapshots_wake() {
     }
 
     unwanted.via(&a).get("").error(404, "not_found");
-    assert_eq!(unsaved.via(&a).condition(), ["failed", "runtime_lost"]);
-    assert_eq!(saved.via(&a).condition(), ["suspended", "runtime_lost"]);
-    let saved = saved.wake_on(&a);
+    assert_eq!(unsaved.via(&a).condition(), ["failed", "node_lost"]);
+    let saved = saved.via(&a);
+    saved.wait_for_reason("running");
+    assert_eq!(saved.info()["last_failover"]["snapshot_id"], snapshot);
     keeper.assert_alive_in(&saved);
     saved.assert_noise("durable", MIB);
     assert!(!saved.sh("ls").contains("lost"));

@@ -12,7 +12,11 @@ use crate::harness::{Fleet, MIB, Sandbox, free_address};
 fn a_sandbox_goes_through_its_life_by_name() {
     let fleet = Fleet::new();
     let (a, _b) = (fleet.start("a"), fleet.start("b"));
-    let id = at(&a, "create --name box -e COLOR=red --metadata team=x=y").prints();
+    let id = at(
+        &a,
+        "create --name box --node a -e COLOR=red --metadata team=x=y",
+    )
+    .prints();
     let sandbox = Sandbox::new(&a.api, &id);
     assert_eq!(sandbox.info()["metadata"], json!({"team": "x=y"}));
     let expect_row = |state: &str, node: &str| {

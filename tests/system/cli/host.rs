@@ -91,7 +91,10 @@ fn a_mistake_in_a_config_file_is_named_before_a_node_starts() {
     for (line, complaint) in [
         ("cache_sise = '1GiB'", "key `cache_sise`: unknown"),
         ("cache_size = 'lots'", "key `cache_size`: expected a size"),
-        ("catalog = 'postgres://db'", "not in this release"),
+        (
+            "catalog = 'mysql://db'",
+            "expected sqlite://FILE or postgres://",
+        ),
     ] {
         let text = format!("data_dir = 'data'\n{line}\n");
         fs::write(dir.path().join("node.toml"), text).unwrap();

@@ -92,7 +92,7 @@ impl Fleet {
         fleet
     }
 
-    fn networked() -> Self {
+    pub(super) fn networked() -> Self {
         let mut fleet = Self::bare();
         fleet.cluster = Some((Network::new(), Cgroups::watch(fleet.dir())));
         fleet.with_catalog(Catalog::Postgres)
@@ -212,9 +212,9 @@ impl Fleet {
             // Warm VMs would take the cores, and be counted among a test's own.
             .flag("pool-limit", "0")
             // So would these change what a test counts, at moments that it does not choose.
-            .env("THAWBOX_CHECKPOINT_INTERVAL", "0s")
-            .env("THAWBOX_IDLE_TIMEOUT", "0s")
-            .env("THAWBOX_GC_INTERVAL", "0s")
+            .flag("checkpoint-interval", "0s")
+            .flag("idle-timeout", "0s")
+            .flag("gc-interval", "0s")
             .flag("catalog", self.catalog_url())
             .flag("master-key-file", self.master_key_file())
             .flag("base-image-dir", provided("THAWBOX_TEST_BASE_IMAGE"))

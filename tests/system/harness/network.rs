@@ -192,3 +192,45 @@ fn ip(host: Option<&Host>, lines: &str) {
     let said = String::from_utf8_lossy(&ended.stderr);
     assert!(ended.status.success(), "{lines}{said}");
 }
+
+#[test]
+fn a_cut_drops_the_packets_of_both_directions_silently_and_no_others() {
+    use std::net::UdpSocket;
+
+    let fleet = super::Fleet::networked();
+    let network = &fleet.cluster_parts().0;
+    let bind = |address| UdpSocket::bind((address, 0)).unwrap();
+    let [node, peer] = ["a", "b"].map(|name| {
+        let host = network.host(name);
+        let binding = std::thread::spawn(move || {
+            nix::sched::setns(&host.namespace, CloneFlags::CLONE_NEWNET).unwrap();
+            bind(host.address)
+        });
+        binding.join().unwrap()
+    });
+    let others = [
+        (None, bind(network.address(TEST))),
+        (Some(Cut::Database), bind(network.database())),
+        (Some(Cut::Bucket), bind(network.bucket())),
+        (Some(Cut::Peers), peer),
+    ];
+    for cut in [Cut::Everything, Cut::Database, Cut::Bucket, Cut::Peers] {
+        for (part, other) in &others {
+            let is_lost = part.is_some_and(|part| cut == part || cut == Cut::Everything);
+            for (from, to) in [(&node, other), (other, &node)] {
+                let send = |byte| from.send_to(&[byte], to.local_addr().unwrap()).unwrap();
+                network.cut("a", cut);
+                send(1);
+                network.mend("a");
+                send(2);
+                let (mut byte, mut heard) = ([0], Vec::new());
+                to.set_read_timeout(Some(super::PATIENCE)).unwrap();
+                while byte != [2] {
+                    to.recv(&mut byte).unwrap();
+                    heard.extend(byte);
+                }
+                assert_eq!(heard.contains(&1), !is_lost, "{cut:?}, {from:?} to {to:?}");
+            }
+        }
+    }
+}
