@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use reqwest::Method;
+use serde_json::json;
 
 use crate::harness::{Fleet, Keeper, MIB, Sandbox, failure, noise_bytes, wait_until};
 
@@ -57,14 +58,14 @@ fn a_damaged_pack_fails_the_wake_by_name_and_a_mended_one_wakes() {
         (remove, "missing"),
     ] {
         packs.iter().for_each(damage);
-        let (_, error) = failure(sandbox.attempt("wake"));
+        let (_, error) = failure(b.api.operate(&sandbox.path(":wake"), json!({"node": "b"})));
         assert!(error.contains(cause), "not said to be {cause}: {error}");
         let is_named = |pack: &Pack| error.contains(pack.0.file_stem().unwrap().to_str().unwrap());
         assert!(packs.iter().any(is_named), "no pack is named: {error}");
         assert_eq!(sandbox.condition(), ["suspended", "start_failed"]);
         packs.iter().for_each(Pack::mend);
     }
-    sandbox.act("wake");
+    sandbox.wake_on(&b);
     keeper.assert_alive_in(&sandbox);
 }
 
@@ -91,7 +92,7 @@ fn one_flipped_bit_in_a_file_never_reaches_its_reader() {
 
     pack.mend();
     let snapshot = &b.api.list(&sandbox.path("/snapshots"))[0];
-    let mended = b.create_with(serde_json::json!({"snapshot": snapshot["id"]}));
+    let mended = b.create_with(json!({"snapshot": snapshot["id"]}));
     mended.assert_noise("data", 24 * MIB);
 }
 

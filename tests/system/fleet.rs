@@ -8,9 +8,9 @@ mod failover;
 mod migration;
 mod outages;
 mod placement;
-mod rolling_upgrade;
 mod soak;
 mod starting;
+mod upgrading;
 mod witness;
 
 use std::sync::atomic::{AtomicBool, Ordering};
