@@ -70,9 +70,7 @@ impl Action for Gc {
             ));
         }
         for problem in &pass.problems {
-            output::note(format_args!(
-                "error: {problem}\n  `thawbox admin verify` names what is damaged"
-            ));
+            output::note(format_args!("error: {problem}"));
         }
         Ok(if pass.problems.is_empty() {
             ExitCode::SUCCESS

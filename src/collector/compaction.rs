@@ -56,7 +56,9 @@ impl Pass<'_> {
                     // Damage in one tenant's packs must not keep the others' from shrinking.
                     Err(CollectError::Store(error)) if !error.is_transient() => {
                         tracing::warn!(%key, %error, "cannot compact a tenant's packs");
-                        let problem = format!("cannot compact the packs under key {key}: {error}");
+                        let problem = format!(
+                            "cannot compact the packs under key {key}: {error}; `thawbox admin verify` names what is damaged"
+                        );
                         self.report.problems.push(problem);
                     }
                     Err(error) => return Err(error),

@@ -3,6 +3,7 @@
 //! Only a node that a test means to lose has a short lease, so that a loaded
 //! machine cannot make another one lapse.
 
+mod cost;
 mod draining;
 mod failover;
 mod migration;
