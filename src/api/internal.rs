@@ -1,6 +1,7 @@
 //! The route on which nodes call each other. It only hands the connection over: the fleet's own
 //! TLS, inside it, decides who is let in.
 
+use std::io;
 use std::sync::Arc;
 
 use axum::Router;
@@ -8,12 +9,20 @@ use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
+use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use hyper_util::server::conn::auto::upgrade::downcast;
+use nix::sys::socket::{setsockopt, sockopt};
+use tokio::net::TcpStream;
 
 use super::extract::text;
 use super::{Node, Result};
 use crate::failure::Failure;
 use crate::fleet::{Fleet, PEER_PROTOCOL, PEER_ROUTE};
+
+/// What waits here is lost with the connection, so it must be far below the tail that a guest's
+/// journal keeps. The kernel doubles it, and left alone would let it grow to 4 MiB.
+const SEND_BUFFER_BYTES: usize = 256 << 10;
 
 pub fn routes() -> Router<Arc<Fleet>> {
     Router::new().route(PEER_ROUTE, get(upgrade))
@@ -24,8 +33,9 @@ async fn upgrade(fleet: Node, request: Request) -> Result<impl IntoResponse> {
         return Err(Failure::invalid("Upgrade", "only nodes use this route").into());
     }
     tokio::spawn(async move {
-        if let Ok(raw) = hyper::upgrade::on(request).await {
-            fleet.serve_peer(TokioIo::new(raw)).await;
+        match socket(hyper::upgrade::on(request)).await {
+            Ok(raw) => fleet.serve_peer(raw).await,
+            Err(error) => tracing::debug!(%error, "cannot take a connection from another node"),
         }
     });
     Ok((
@@ -35,4 +45,16 @@ async fn upgrade(fleet: Node, request: Request) -> Result<impl IntoResponse> {
             (header::UPGRADE, PEER_PROTOCOL),
         ],
     ))
+}
+
+async fn socket(upgrade: OnUpgrade) -> io::Result<TcpStream> {
+    let upgraded = upgrade.await.map_err(io::Error::other)?;
+    // A node sends nothing before it has the reply, so no byte of its has been read ahead.
+    let parts = downcast::<TokioIo<TcpStream>>(upgraded);
+    let socket = parts
+        .map_err(|_| io::Error::other("it is not TCP"))?
+        .io
+        .into_inner();
+    setsockopt(&socket, sockopt::SndBuf, &SEND_BUFFER_BYTES)?;
+    Ok(socket)
 }

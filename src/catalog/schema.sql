@@ -254,6 +254,8 @@ CREATE TABLE sessions (
     process_id TEXT NOT NULL,
     -- The command, until it has started. Clearing it keeps a later attach from running it again.
     start_json TEXT,
+    -- The sandbox's epoch when the command was first sent. In any other, it may already have run.
+    tried_epoch BIGINT,
     created_at BIGINT NOT NULL
 );
 CREATE INDEX sessions_by_sandbox ON sessions (sandbox_id);

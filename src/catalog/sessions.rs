@@ -63,6 +63,14 @@ impl Catalog {
         .transpose()
     }
 
+    /// Says whether the command may be sent to the guest in `epoch`, and keeps it from any other.
+    pub async fn try_session(&self, id: ProcessId, epoch: u64) -> Result<bool> {
+        let write = query("UPDATE sessions SET tried_epoch = $2 WHERE id = $1 AND start_json IS NOT NULL AND (tried_epoch IS NULL OR tried_epoch = $2)")
+            .bind(id.to_string())
+            .bind(epoch);
+        Ok(write.execute(&self.db).await? == 1)
+    }
+
     /// Keeps the command from starting from now on, and says whether it still could.
     pub async fn disarm_session(&self, sandbox: SandboxId, id: ProcessId) -> Result<bool> {
         let write = query("UPDATE sessions SET start_json = NULL WHERE id = $1 AND sandbox_id = $2 AND start_json IS NOT NULL")

@@ -251,15 +251,14 @@ pub struct Checkpoint {
     /// Words to know the snapshot by
     #[arg(long, value_name = "TEXT")]
     label: Option<String>,
-    /// Save only the disk, without memory and processes
-    #[arg(long)]
-    disk: bool,
+    /// What to save: `disk` leaves out memory and processes
+    #[arg(long, default_value = "full", value_parser = ["full", "disk"])]
+    kind: String,
 }
 
 impl Action for Checkpoint {
     async fn perform(self, client: &Client, output: Output) -> Result<ExitCode> {
-        let kind = if self.disk { "disk" } else { "full" };
-        let body = json!({"kind": kind, "label": self.label});
+        let body = json!({"kind": self.kind, "label": self.label});
         let saved = self.target.operate(client, "checkpoint", body).await?;
         report_snapshot(&saved, output)
     }

@@ -126,7 +126,8 @@ impl Fleet {
         }
         // Nobody can come back to this session, so it costs the catalog no write.
         let sandbox = self.usable(call.tenant, sandbox).await?;
-        self.follow(command_session(&sandbox, spec), sandbox, 0)
+        let (sandbox, agent) = self.connect(sandbox, Use::Stream).await?;
+        self.follow(command_session(&sandbox, spec), sandbox, agent, 0)
             .await
     }
 
@@ -180,9 +181,23 @@ impl Fleet {
         self.attach(self.session(id).await?, after).await
     }
 
-    async fn attach(self: &Arc<Self>, session: Session, after: u64) -> Result<Attachment, Failure> {
+    async fn attach(
+        self: &Arc<Self>,
+        mut session: Session,
+        after: u64,
+    ) -> Result<Attachment, Failure> {
         let sandbox = self.usable(session.tenant, session.sandbox).await?;
-        let attachment = self.follow(session, sandbox, after).await?;
+        let (sandbox, agent) = self.connect(sandbox, Use::Stream).await?;
+        // An attach that was cut may have started it, in a past that the guest no longer knows.
+        if session.start.is_some()
+            && !self
+                .catalog()
+                .try_session(session.id, sandbox.epoch)
+                .await?
+        {
+            session.start = None;
+        }
+        let attachment = self.follow(session, sandbox, agent, after).await?;
         if attachment.session.start.is_some() {
             self.catalog()
                 .disarm_session(attachment.sandbox.id, attachment.session.id)
@@ -195,9 +210,9 @@ impl Fleet {
         self: &Arc<Self>,
         session: Session,
         sandbox: Sandbox,
+        agent: Agent,
         after: u64,
     ) -> Result<Attachment, Failure> {
-        let (sandbox, agent) = self.connect(sandbox, Use::Stream).await?;
         let tether = Tether::new(self, &sandbox, agent);
         let (follower, pid) =
             Follower::begin(tether, session.process, session.start.as_ref(), after).await?;

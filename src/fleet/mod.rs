@@ -36,6 +36,7 @@ pub use guests::{Attachment, Controls, Ticket};
 pub use lifecycle::{Call, NewSandbox, Origin, WantedPolicy, WantedShape};
 pub use peers::{PEER_PROTOCOL, PEER_ROUTE};
 pub use upkeep::BaseSource;
+pub use viewer::View;
 
 use crate::catalog::{Catalog, Policy};
 use crate::failure::Failure;

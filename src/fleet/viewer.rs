@@ -1,14 +1,18 @@
 //! Reading a snapshot's files through a throwaway VM, since the host parses no guest's file system.
 //!
 //! The VM boots the snapshot's disk, so no process of the user's can change a file before it is
-//! read. It is no sandbox: the catalog does not know it, and what it writes is dropped.
+//! read. Only a snapshot that was not synced is restored, with its processes. The VM is no sandbox:
+//! the catalog does not know it, and what it writes is dropped.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
+use futures::{Stream, stream};
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc, watch};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -28,6 +32,12 @@ const MEMORY_MIB: u32 = 256;
 /// How long a VM waits for the next read, which would otherwise cost a boot.
 const LINGER: Duration = Duration::from_secs(5);
 
+/// How many VMs a node runs at once, and how long one more waits for its place.
+const MOST_VMS: usize = 4;
+const QUEUE_DEADLINE: Duration = Duration::from_secs(30);
+/// A transfer that stands still for this long is ended, or it would hold a place for ever.
+const STALL: Duration = Duration::from_secs(60);
+
 /// The way to a VM, or why there is none. It is absent while the VM starts.
 type Started = Option<Result<Arc<Namespace>, Failure>>;
 
@@ -37,9 +47,44 @@ pub struct View {
     _visit: watch::Receiver<Started>,
 }
 
+impl View {
+    /// The next part of the file that is being read, up to `None`.
+    pub async fn read_part(&mut self) -> Result<Option<Bytes>, Failure> {
+        Ok(Self::unless_stalled(self.agent.read_part()).await??)
+    }
+
+    /// Bounds a step of a transfer that holds a view.
+    pub async fn unless_stalled<T>(step: impl Future<Output = T>) -> Result<T, Failure> {
+        timeout(STALL, step).await.map_err(|_| stalled())
+    }
+
+    /// The rest of the file. A task holds the view, since nobody polls for a reader that has stalled.
+    pub fn into_parts(mut self) -> impl Stream<Item = Result<Bytes, Failure>> {
+        let (parts, unsent) = mpsc::channel(1);
+        tokio::spawn(async move {
+            loop {
+                let part = self.read_part().await;
+                let is_last = !matches!(part, Ok(Some(_)));
+                if parts.send_timeout(part, STALL).await.is_err() || is_last {
+                    return;
+                }
+            }
+        });
+        stream::try_unfold(unsent, |mut unsent| async move {
+            let part = unsent.recv().await.ok_or_else(stalled)??;
+            Ok(part.map(|part| (part, unsent)))
+        })
+    }
+}
+
+fn stalled() -> Failure {
+    Code::ServiceUnavailable.because("the transfer of a snapshot's file stood still for a minute")
+}
+
 pub(super) struct Viewers {
     host: Arc<Host>,
     open: Mutex<HashMap<SnapshotId, Viewer>>,
+    places: Semaphore,
     /// A boot takes a core, so a burst of them queues.
     starts: Semaphore,
     closing: CancellationToken,
@@ -73,6 +118,7 @@ impl Viewers {
         Arc::new(Self {
             host,
             open: Mutex::default(),
+            places: Semaphore::new(MOST_VMS),
             starts: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)),
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),
@@ -105,7 +151,7 @@ impl Viewers {
         let serving = async {
             match self.start(&snapshot).await {
                 Ok(vm) => {
-                    let (machine, _memory) = running.insert(vm);
+                    let (machine, ..) = running.insert(vm);
                     started.send_replace(Some(Ok(machine.network())));
                     let how = machine.ended().await;
                     tracing::warn!(snapshot_id = %id, how, "the VM that reads a snapshot died");
@@ -122,7 +168,7 @@ impl Viewers {
             () = serving => drop(self.open.lock().remove(&id)),
             () = self.retire_when_unused(id, &started) => {}
         }
-        if let Some((machine, _memory)) = running {
+        if let Some((machine, _memory, _place)) = running {
             machine.stop().await;
         }
     }
@@ -142,7 +188,14 @@ impl Viewers {
         }
     }
 
-    async fn start(&self, record: &SnapshotRecord) -> Result<(Machine, Reservation), Failure> {
+    async fn start(
+        &self,
+        record: &SnapshotRecord,
+    ) -> Result<(Machine, Reservation, SemaphorePermit<'_>), Failure> {
+        let Ok(Ok(place)) = timeout(QUEUE_DEADLINE, self.places.acquire()).await else {
+            let problem = format!("this node is reading {MOST_VMS} other snapshots");
+            return Err(Code::CapacityUnavailable.because(problem));
+        };
         let host = &self.host;
         host.make_room(Claim::Growth)?;
         let snapshot = host.vault.open_snapshot(record.id).await?;
@@ -174,6 +227,6 @@ impl Viewers {
             Some(hypervisor) => Machine::restore(host, hypervisor, author, shape, snapshot).await,
             None => Machine::boot(host, author, shape, snapshot).await,
         };
-        Ok((machine?, memory))
+        Ok((machine?, memory, place))
     }
 }

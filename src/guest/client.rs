@@ -230,11 +230,8 @@ impl Agent {
     }
 
     async fn frame(&mut self) -> Result<(Kind, Bytes), AgentError> {
-        Ok(self
-            .0
-            .next()
-            .await
-            .unwrap_or_else(|| Err(io::ErrorKind::UnexpectedEof.into()))?)
+        let frame = self.0.next().await;
+        frame.unwrap_or_else(|| Err(AgentError::Lost(io::ErrorKind::UnexpectedEof.into())))
     }
 }
 

@@ -5,20 +5,20 @@ use std::io;
 use bytes::{Buf, Bytes, BytesMut};
 use tokio_util::codec::{Decoder, Encoder};
 
+use super::AgentError;
 use super::protocol::{HEADER_BYTES, Kind, decode_header, encode_header};
 
 pub struct Codec;
 
 impl Decoder for Codec {
     type Item = (Kind, Bytes);
-    type Error = io::Error;
+    type Error = AgentError;
 
-    fn decode(&mut self, buffer: &mut BytesMut) -> io::Result<Option<Self::Item>> {
+    fn decode(&mut self, buffer: &mut BytesMut) -> Result<Option<Self::Item>, AgentError> {
         let Some(&header) = buffer.first_chunk() else {
             return Ok(None);
         };
-        let (kind, length) = decode_header(header)
-            .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "a malformed frame"))?;
+        let (kind, length) = decode_header(header).ok_or(AgentError::Garbled)?;
         if buffer.len() < HEADER_BYTES + length {
             buffer.reserve(HEADER_BYTES + length - buffer.len());
             return Ok(None);
@@ -69,7 +69,8 @@ mod tests {
     #[test]
     fn a_huge_length_or_an_unknown_kind_is_refused_at_its_header() {
         for header in [[1, 0xff, 0xff, 0xff, 0xff], [9, 0, 0, 0, 0]] {
-            assert!(Codec.decode(&mut BytesMut::from(&header[..])).is_err());
+            let decoded = Codec.decode(&mut BytesMut::from(&header[..]));
+            assert!(matches!(decoded, Err(AgentError::Garbled)));
         }
     }
 }

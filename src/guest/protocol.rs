@@ -147,6 +147,8 @@ pub enum FileAction {
         offset: u64,
         stamp: u64,
     },
+    /// Like [`Self::Read`], but fails before its end if the file was written to meanwhile.
+    ReadSteady,
     /// Answered with [`Reply::Done`]. The node then sends data frames up to an
     /// empty one, which is answered with [`Reply::Entry`]. Parent folders are
     /// made, and the file changes only once all of it has arrived.
@@ -155,6 +157,8 @@ pub enum FileAction {
     },
     /// Answered with [`Reply::Entry`]. A link is described, not followed.
     Stat,
+    /// The same for what a link leads to.
+    StatTarget,
     /// Answered with [`Reply::Entries`]: at most `limit` whose names sort after `after`.
     List {
         after: Option<String>,
@@ -296,6 +300,9 @@ pub struct Entry {
     /// Differs once the file has been changed or replaced.
     #[serde(default)]
     pub stamp: u64,
+    /// Whether it is on another file system than the root disk.
+    #[serde(default)]
+    pub off_disk: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

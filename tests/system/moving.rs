@@ -243,6 +243,27 @@ fn a_stream_ends_at_a_rollback_or_a_delete_and_an_id_from_the_lost_future_is_tol
 }
 
 #[test]
+fn an_owner_lets_go_of_a_stream_whose_node_is_frozen_and_the_stream_goes_on_after_a_thaw() {
+    let fleet = Fleet::new();
+    let (a, b) = (fleet.start("a"), fleet.start("b"));
+    let sandbox = a.create();
+    let mut stream = sandbox.command(counter()).events(&b.api, None);
+    let mut events = stream.until("stdout");
+
+    // The established connections to the agent's port, 1023.
+    let script = "grep -cE ':03FF [0-9A-F:]+ 01 ' /proc/net/tcp";
+    let links = || sandbox.sh(script).parse::<u32>().unwrap();
+    let before = links();
+    b.freeze();
+    wait_until("the owner to let go", || links() < before);
+    b.thaw();
+    sandbox.sh("touch stop");
+    events.extend(stream);
+    assert_unbroken(&events);
+    assert_counts(&output(&events, "stdout"));
+}
+
+#[test]
 fn a_stream_outlasts_a_lapsed_lease_but_ends_once_its_frozen_node_is_written_off() {
     const LEASE: Duration = Duration::from_secs(3);
     let fleet = Fleet::new();

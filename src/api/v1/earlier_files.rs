@@ -4,7 +4,6 @@ use axum::Json;
 use axum::body::Body;
 use axum::http::header;
 use axum::response::IntoResponse;
-use futures::stream;
 use serde::Deserialize;
 use utoipa::ToSchema;
 
@@ -14,9 +13,10 @@ use super::paging::List;
 use crate::api::extract::{Posted, Query};
 use crate::api::{Node, Result};
 use crate::catalog::Caller;
-use crate::failure::Failure;
-use crate::guest::AgentError;
-use crate::guest::protocol::{Entry, FileAction};
+use crate::failure::{Code, Failure};
+use crate::fleet::View;
+use crate::guest::protocol::{Entry, EntryKind, FileAction, Request};
+use crate::guest::{Agent, AgentError};
 use crate::ids::{SandboxId, SnapshotId};
 
 /// Read a file as it was
@@ -29,16 +29,12 @@ pub async fn read(
     Query(file): Query<FileQuery>,
 ) -> Result<impl IntoResponse> {
     limits::on_disk(&file.path)?;
-    let request = request(file.path, file.user, FileAction::Read)?;
+    let request = request(file.path, file.user, FileAction::ReadSteady)?;
     let mut view = fleet.view(caller.tenant, id).await?;
-    view.agent.entry(&request).await?;
-    let parts = stream::try_unfold(view, |mut view| async move {
-        let part = view.agent.read_part().await?;
-        Ok::<_, AgentError>(part.map(|part| (part, view)))
-    });
+    limits::found_on_disk(view.agent.entry(&request).await?)?;
     Ok((
         [(header::CONTENT_TYPE, "application/octet-stream")],
-        Body::from_stream(parts),
+        Body::from_stream(view.into_parts()),
     ))
 }
 
@@ -54,7 +50,8 @@ pub async fn stat(
     limits::on_disk(&file.path)?;
     let request = request(file.path, file.user, FileAction::Stat)?;
     let mut view = fleet.view(caller.tenant, id).await?;
-    Ok(Json(view.agent.entry(&request).await?.into()))
+    let entry = view.agent.entry(&request).await?;
+    Ok(Json(limits::found_on_disk(entry)?.into()))
 }
 
 /// List a folder as it was, by name
@@ -67,8 +64,14 @@ pub async fn list(
     Query(folder): Query<ListQuery>,
 ) -> Result<Json<List<FileEntry>>> {
     limits::on_disk(&folder.path)?;
+    let finding = request(
+        folder.path.clone(),
+        folder.user.clone(),
+        FileAction::StatTarget,
+    )?;
     let listing = folder.check()?;
     let mut view = fleet.view(caller.tenant, id).await?;
+    limits::found_on_disk(view.agent.entry(&finding).await?)?;
     listing.ask(&mut view.agent).await
 }
 
@@ -94,19 +97,28 @@ pub async fn restore(
     Posted(call, body): Posted<RestoreFile>,
 ) -> Result<Json<FileEntry>> {
     limits::on_disk(&body.path)?;
-    let reading = request(body.path.clone(), body.user.clone(), FileAction::Read)?;
+    let on = |path: &str, action| request(path.into(), body.user.clone(), action);
+    let reading = on(&body.path, FileAction::ReadSteady)?;
     let (field, to) = match body.to {
         Some(to) => ("to", limits::path("to", to)?),
-        None => ("path", body.path),
+        None => ("path", body.path.clone()),
     };
     // Both are looked at before a VM is booted for nothing. A connection might not outlast that boot.
     fleet.snapshot(call.tenant, body.snapshot).await?;
     fleet.agent(call.tenant, id).await?;
 
     let mut source = fleet.view(call.tenant, body.snapshot).await?;
-    let mode = Some(restored_mode(&source.agent.entry(&reading).await?));
-    let writing = request(to, body.user, FileAction::Write { mode })?;
+    refuse_link(
+        &mut source.agent,
+        &on(&body.path, FileAction::Stat)?,
+        "snapshot",
+    )
+    .await?;
+    let original = limits::found_on_disk(source.agent.entry(&reading).await?)?;
+    let mode = Some(restored_mode(&original));
+    let writing = on(&to, FileAction::Write { mode })?;
     let mut target = fleet.agent(call.tenant, id).await?;
+    refuse_link(&mut target, &on(&to, FileAction::Stat)?, "sandbox").await?;
     target
         .perform(&writing)
         .await
@@ -118,10 +130,26 @@ pub async fn restore(
             } if blamed == "path" => Failure::invalid(field, message),
             error => error.into(),
         })?;
-    while let Some(part) = source.agent.read_part().await? {
-        target.write_part(&part).await?;
+    while let Some(part) = source.read_part().await? {
+        View::unless_stalled(target.write_part(&part)).await??;
     }
+    drop(source);
     Ok(Json(target.finish_write().await?.into()))
+}
+
+/// A link may lead elsewhere now than it did, and a file that nobody named would be overwritten.
+async fn refuse_link(agent: &mut Agent, stat: &Request, place: &str) -> Result<()> {
+    match agent.entry(stat).await {
+        Ok(entry) if entry.kind == EntryKind::Symlink => {
+            let (path, target) = (entry.path, entry.symlink_target.unwrap_or_default());
+            let problem =
+                format!("in the {place}, {path} is a link to {target}: name the file itself");
+            Err(Code::Conflict.because(problem).into())
+        }
+        // The read or the write says what is wrong with the path, if anything.
+        Ok(_) | Err(AgentError::Refused { .. }) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
 }
 
 /// The copy may get another owner, so a user's program could come to lend root's rights.

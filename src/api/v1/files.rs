@@ -90,6 +90,7 @@ impl From<protocol::Entry> for FileEntry {
             modified_unix_ms,
             symlink_target,
             stamp: _,
+            off_disk: _,
         } = entry;
         let modified_at = Timestamp::from_millisecond(modified_unix_ms).unwrap_or_default();
         Self {

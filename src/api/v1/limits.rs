@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::catalog::Metadata;
 use crate::failure::Failure;
+use crate::guest::protocol::Entry;
 
 type Checked<T = ()> = Result<T, Failure>;
 
@@ -49,6 +50,11 @@ pub fn name(field: &str, value: Option<String>) -> Checked<Option<String>> {
         .transpose()
 }
 
+/// An empty label is none.
+pub fn label(value: Option<String>) -> Checked<Option<String>> {
+    name("label", value.filter(|label| !label.is_empty()))
+}
+
 pub fn path(field: &str, value: String) -> Checked<String> {
     text(field, &value, 1..=4 * KIB).map(|()| value)
 }
@@ -63,10 +69,19 @@ pub fn on_disk(path: &str) -> Checked {
             name => names.push(name),
         }
     }
+    off_disk(path.starts_with('/') && matches!(names[..], ["dev" | "proc" | "run" | "sys", ..]))
+}
+
+/// The same for a path that only the guest can resolve, as one through a link.
+pub fn found_on_disk(entry: Entry) -> Checked<Entry> {
+    off_disk(entry.off_disk).map(|()| entry)
+}
+
+fn off_disk(is_off: bool) -> Checked {
     require(
-        !path.starts_with('/') || !matches!(names[..], ["dev" | "proc" | "run" | "sys", ..]),
+        !is_off,
         "path",
-        "/dev/shm, /run and the kernel's folders are in memory, not on a snapshot's disk: \
+        "/dev/shm, /run, the kernel's folders and other mounts are not on a snapshot's disk: \
          create a sandbox from a full snapshot to read them",
     )
 }

@@ -321,7 +321,7 @@ pub async fn checkpoint(
         .map_or(Ok(SnapshotKind::Full), |kind| kind.parse());
     let action = Action::Checkpoint {
         kind: kind.map_err(|_| Failure::invalid("kind", "expected `full` or `disk`"))?,
-        label: limits::name("label", body.label)?,
+        label: limits::label(body.label)?,
     };
     submit(&fleet, &call, id, action, patience).await
 }

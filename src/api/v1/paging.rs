@@ -52,6 +52,8 @@ impl Paging {
                     .ok()?,
             )
             .ok()
+            // No key has one, and PostgreSQL takes no such text.
+            .filter(|key| !key.contains('\0'))
         };
         let last_key = self.cursor.map(|cursor| {
             key_in(&cursor).ok_or_else(|| Failure::invalid("cursor", "it is not from this list"))
@@ -90,5 +92,24 @@ impl Pager {
             data: items.into_iter().map(T::from).collect(),
             next_cursor,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cursor_whose_key_holds_a_nul_is_from_no_list() {
+        let is_taken = |key: &str| {
+            let cursor = Some(cursor_prefix("list") + &BASE64.encode(key));
+            Paging {
+                cursor,
+                limit: None,
+            }
+            .of("list")
+            .is_ok()
+        };
+        assert!(is_taken("ab") && !is_taken("a\0b"));
     }
 }

@@ -17,11 +17,11 @@ use super::paging::{List, Paging};
 use crate::api::extract::{Posted, Query};
 use crate::api::{Node, Result};
 use crate::catalog::{Caller, Shape, SnapshotKind, SnapshotReason, SnapshotRecord};
-use crate::failure::{Code, Failure};
+use crate::failure::Code;
 use crate::fleet::Fleet;
 use crate::ids::{SandboxId, SnapshotId};
 use crate::sandbox::blocking;
-use crate::store::{self, Image};
+use crate::store::{self, Image, Priority};
 
 #[derive(Serialize, ToSchema)]
 pub struct Snapshot {
@@ -133,7 +133,7 @@ pub async fn get(fleet: Node, caller: Caller, id: SnapshotId) -> Result<Json<Sna
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LabelSnapshot {
-    /// Null takes the label away.
+    /// Null, or an empty one, takes the label away.
     // Required, so that an empty body cannot give a snapshot up to thinning.
     #[serde(deserialize_with = "Option::deserialize")]
     #[schema(required)]
@@ -148,10 +148,7 @@ pub async fn label(
     id: SnapshotId,
     Posted(call, body): Posted<LabelSnapshot>,
 ) -> Result<Json<Snapshot>> {
-    if body.label.as_deref() == Some("") {
-        return Err(Failure::invalid("label", "it is empty; null takes a label away").into());
-    }
-    let label = limits::name("label", body.label)?;
+    let label = limits::label(body.label)?;
     Ok(Json(
         fleet.label_snapshot(call.tenant, id, label).await?.into(),
     ))
@@ -187,10 +184,12 @@ async fn export(fleet: &Fleet, caller: Caller, id: SnapshotId, image: Image) -> 
     let snapshot = fleet.open_snapshot(caller.tenant, id).await?;
     // Once the reply has begun, damage could only break it off. Reading it all first gives it a name.
     let checked = snapshot.clone();
-    blocking(move || checked.export(image, &mut |_, _| Ok(()))).await?;
+    // A guest that waits for a page goes first.
+    let priority = Priority::Checkpoint;
+    blocking(move || priority.apply(|| checked.export(image, &mut |_, _| Ok(())))).await?;
     let (parts, mut unsent) = mpsc::channel(4);
     tokio::task::spawn_blocking(move || {
-        if let Err(error) = compress(&snapshot, image, Pipe(&parts)) {
+        if let Err(error) = priority.apply(|| compress(&snapshot, image, Pipe(&parts))) {
             tracing::warn!(%error, snapshot_id = %id, "an export broke off");
             let _ = parts.blocking_send(Err(error));
         }

@@ -24,6 +24,7 @@ mod failover;
 mod history;
 mod owning;
 mod schema;
+mod sessions;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};

@@ -91,6 +91,7 @@ impl Follower {
                 sender: rand::random(),
                 number: 0,
             },
+            hole: None,
         }
     }
 }
@@ -100,16 +101,38 @@ pub struct Controls {
     tether: Tether,
     process: ProcessId,
     last: Turn,
+    /// Why some input may be missing. What came after it would pass for the whole.
+    hole: Option<Failure>,
 }
 
 impl Controls {
     /// Waits for as long as the process does not read.
     pub async fn input(&mut self, data: &[u8]) -> Result<(), Failure> {
+        self.require_whole()?;
+        let written = self.write(data).await;
+        // A process that takes no input refuses the rest by itself.
+        self.hole = written
+            .clone()
+            .err()
+            .filter(|failure| failure.code != Code::Conflict);
+        written
+    }
+
+    fn require_whole(&self) -> Result<(), Failure> {
+        self.hole.as_ref().map_or(Ok(()), |failure| {
+            Err(Code::FailedPrecondition.because(format!(
+                "earlier input failed, so this connection takes no more: {failure}"
+            )))
+        })
+    }
+
+    async fn write(&mut self, data: &[u8]) -> Result<(), Failure> {
         for chunk in data.chunks(CHUNK_BYTES) {
             let turn = self.next_turn();
             loop {
                 let agent = self.tether.agent().await?;
                 let written = agent.input(self.process.into(), turn, chunk).await;
+                self.tether.waited();
                 if self.tether.unless_cut(written)?.is_some() {
                     break;
                 }
@@ -119,6 +142,7 @@ impl Controls {
     }
 
     pub async fn close_stdin(&mut self) -> Result<(), Failure> {
+        self.require_whole()?;
         let request = Request::CloseStdin {
             process_id: self.process.into(),
             turn: self.next_turn(),

@@ -28,6 +28,22 @@ pub struct Tether {
     agent: Option<Agent>,
     linked_at: Instant,
     trouble_began: Option<Instant>,
+    patience: Patience,
+}
+
+/// Since when a guest that should answer has not. A new link proves nothing: it may be dropped again.
+#[derive(Default)]
+struct Patience(Option<Instant>);
+
+impl Patience {
+    fn renew(&mut self) {
+        self.0 = None;
+    }
+
+    /// Takes note of a failure, and says whether to try again.
+    fn bears(&mut self, now: Instant) -> bool {
+        now - *self.0.get_or_insert(now) < OUT_OF_REACH
+    }
 }
 
 /// What a sandbox's record means for a stream that has no link.
@@ -46,6 +62,7 @@ impl Tether {
             agent: Some(agent),
             linked_at: Instant::now(),
             trouble_began: None,
+            patience: Patience::default(),
         }
     }
 
@@ -55,6 +72,7 @@ impl Tether {
             fleet: self.fleet.clone(),
             agent: None,
             trouble_began: None,
+            patience: Patience::default(),
             ..*self
         }
     }
@@ -78,24 +96,36 @@ impl Tether {
             Err(AgentError::Lost(error)) => {
                 tracing::debug!(sandbox_id = %self.id, %error, "a stream's link was cut");
                 self.agent = None;
+                if !self.patience.bears(Instant::now()) {
+                    return Err(AgentError::Lost(error).into());
+                }
                 if self.trouble_began.is_none() || self.linked_at.elapsed() > STEADY {
                     self.trouble_began = Some(Instant::now());
                 }
                 Ok(None)
             }
-            outcome => Ok(Some(outcome?)),
+            outcome => {
+                self.patience.renew();
+                Ok(Some(outcome?))
+            }
+        }
+    }
+
+    /// Follows a step that may rightly never end, for which a link that held is success enough.
+    pub fn waited(&mut self) {
+        if self.linked_at.elapsed() > STEADY {
+            self.patience.renew();
         }
     }
 
     async fn relink(&mut self) -> Result<Agent, Failure> {
-        let mut last_excuse = Instant::now();
         loop {
             if let Some(began) = self.trouble_began {
                 sleep(pause_after(began.elapsed())).await;
             }
             self.trouble_began.get_or_insert_with(Instant::now);
             let Outlook::Runs(sandbox) = self.outlook().await? else {
-                last_excuse = Instant::now();
+                self.patience.renew();
                 continue;
             };
             let linked = self.fleet.link(&sandbox, Use::Stream).await;
@@ -108,7 +138,7 @@ impl Tether {
                 }
                 Err(failure)
                     if failure.code == Code::ServiceUnavailable
-                        && last_excuse.elapsed() < OUT_OF_REACH => {}
+                        && self.patience.bears(Instant::now()) => {}
                 Err(failure) => return Err(failure),
             }
         }
@@ -147,5 +177,19 @@ impl Tether {
                 Err(Code::FailedPrecondition.because(format!("{id} is {}", sandbox.state)))
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patience_runs_from_the_first_failure_until_it_is_renewed() {
+        let (mut patience, start) = (Patience::default(), Instant::now());
+        assert!(patience.bears(start) && patience.bears(start + OUT_OF_REACH / 2));
+        assert!(!patience.bears(start + OUT_OF_REACH));
+        patience.renew();
+        assert!(patience.bears(start + 2 * OUT_OF_REACH));
     }
 }

@@ -29,9 +29,19 @@ impl Fleet {
         let outcome: Result<Value, Failure> = match timeout(DIAL_DEADLINE, opening).await?? {
             Ok(Opening::Request(request)) => self.answer(request).await,
             Ok(Opening::Pulse) => return pulse::beat(&mut peer).await,
-            Ok(Opening::Tunnel { sandbox, purpose }) => {
+            Ok(Opening::Tunnel {
+                sandbox,
+                purpose,
+                caller,
+            }) => {
                 match self.local_link(sandbox, purpose).await {
-                    Ok(guest) => return relay(peer, guest).await,
+                    Ok(guest) => {
+                        // A caller that is gone would hold up the process, and keep the sandbox in use.
+                        return tokio::select! {
+                            ended = relay(peer, guest) => ended,
+                            () = self.peers.clone().silence(caller, purpose) => Err(pulse::stopped()),
+                        };
+                    }
                     Err(failure) => Err(failure),
                 }
             }

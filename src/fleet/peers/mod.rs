@@ -133,7 +133,11 @@ impl Peers {
     ) -> Result<Result<Box<dyn Link>, Failure>, Failure> {
         let opening = async {
             let mut link = self.watched(node, self.dial(node).await?, purpose);
-            let tunnel = Opening::<()>::Tunnel { sandbox, purpose };
+            let tunnel = Opening::<()>::Tunnel {
+                sandbox,
+                purpose,
+                caller: self.host.node.clone(),
+            };
             let answer = wire::open::<IgnoredAny>(&mut link, node, &tunnel).await?;
             Ok(answer.map(|_| link))
         };

@@ -1,6 +1,6 @@
 //! Tells a quiet tunnel from a dead one.
 //!
-//! TCP cannot: the kernel of a frozen node still answers. So while a node waits on tunnels to a
+//! TCP cannot: the kernel of a frozen node still answers. So while a node has tunnels to or from a
 //! peer, it holds one more connection to it, on which the peer sends a byte every second.
 
 use std::collections::HashMap;
@@ -43,6 +43,10 @@ pub async fn beat(peer: &mut impl Link) -> io::Result<()> {
     }
 }
 
+pub fn stopped() -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, "its node has stopped answering")
+}
+
 impl Peers {
     /// Makes `link` fail, instead of waiting, once `node` has fallen silent.
     pub(super) fn watched(
@@ -51,19 +55,21 @@ impl Peers {
         link: Box<dyn Link>,
         purpose: Use,
     ) -> Box<dyn Link> {
-        let (peers, node) = (self.clone(), node.to_owned());
-        let silence = async move {
-            // Most tunnels end sooner. And if this one has just revived, so has the pulse by then.
-            sleep(2 * BEAT).await;
-            let mut missed = peers.pulse(node);
-            let _ = missed
-                .wait_for(|missed| *missed >= beats_to_miss(purpose))
-                .await;
-        };
+        let silence = self.clone().silence(node.to_owned(), purpose);
         Box::new(Watched {
             link,
             silence: silence.boxed().fuse(),
         })
+    }
+
+    /// Ends once `node` has fallen silent.
+    pub(super) async fn silence(self: Arc<Self>, node: String, purpose: Use) {
+        // Most tunnels end sooner. And if this one has just revived, so has the pulse by then.
+        sleep(2 * BEAT).await;
+        let mut missed = self.pulse(node);
+        let _ = missed
+            .wait_for(|missed| *missed >= beats_to_miss(purpose))
+            .await;
     }
 
     fn pulse(self: Arc<Self>, node: String) -> watch::Receiver<u32> {
@@ -136,8 +142,7 @@ impl Watched {
         if stepped.is_pending()
             && (self.silence.is_terminated() || self.silence.poll_unpin(context).is_ready())
         {
-            let why = "its node has stopped answering";
-            return Poll::Ready(Err(io::Error::new(io::ErrorKind::TimedOut, why)));
+            return Poll::Ready(Err(stopped()));
         }
         stepped
     }

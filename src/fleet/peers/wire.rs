@@ -25,6 +25,8 @@ pub enum Opening<R> {
     Tunnel {
         sandbox: SandboxId,
         purpose: Use,
+        /// Whose pulse the owner watches.
+        caller: String,
     },
     /// Has no reply, but a byte now and then.
     Pulse,

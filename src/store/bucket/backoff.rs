@@ -68,7 +68,9 @@ impl Backoff {
         let delay = delay(FIRST_OUTAGE_DELAY, *failures, jitter);
         *failures += 1;
         *time += took + delay;
-        (*failures <= OUTAGE_RETRIES && *time < OUTAGE_PATIENCE).then_some(delay)
+        // One failure, however slow, is no outage. The sender finds a silent bucket by probing it.
+        (*failures == 1 || (*failures <= OUTAGE_RETRIES && *time < OUTAGE_PATIENCE))
+            .then_some(delay)
     }
 }
 
@@ -113,7 +115,12 @@ mod tests {
             let total: Duration = std::iter::from_fn(|| backoff.failed(AT_ONCE, jitter)).sum();
             assert!((Duration::from_secs(1)..OUTAGE_PATIENCE).contains(&total));
         }
+    }
+
+    #[test]
+    fn a_slow_failure_is_retried_once() {
         let mut backoff = Backoff::new(Priority::Suspend);
+        assert!(backoff.failed(10 * OUTAGE_PATIENCE, 0.0).is_some());
         assert_eq!(backoff.failed(OUTAGE_PATIENCE, 0.0), None);
     }
 

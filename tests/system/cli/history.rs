@@ -32,7 +32,7 @@ fn a_sandbox_is_rolled_back_and_its_earlier_files_are_fetched_and_restored() {
     sandbox.sh("mkdir work; echo early > work/story");
     let full = run("checkpoint box").prints();
     assert!(run("ls").prints().contains("s ago"));
-    let disk = run("checkpoint box --disk").prints();
+    let disk = run("checkpoint box --kind disk").prints();
     sandbox.sh("echo late > work/story");
 
     let rolled = run(&format!("rollback box {full}")).exits(0);

@@ -34,6 +34,7 @@ fn an_earlier_file_is_fetched_and_restored_while_a_process_keeps_rewriting_it() 
     let sandbox = a.create_with(json!({"template": "base", "node": "a"}));
     sandbox.upload_noise("large", 24 * MIB);
     sandbox.sh("echo mine > /tmp/note; echo 'echo ran' > tool; chmod 4750 tool; mkdir folder");
+    sandbox.sh("ln -s tool link; ln -s /proc kernel");
     sandbox.sh("echo '10.0.0.1 db' | sudo tee /etc/hosts");
     let script =
         "i=0; while :; do i=$((i + 1)); echo $i > next; mv next count; echo; sleep 0.1; done";
@@ -82,8 +83,11 @@ fn an_earlier_file_is_fetched_and_restored_while_a_process_keeps_rewriting_it() 
     read("/etc/shadow").reply().error(403, "forbidden");
     let as_root = read("/etc/shadow").query(&[("user", "root")]).reply();
     assert!(as_root.text().starts_with("root:"));
-    for path in ["folder", "/dev/shm/held"] {
+    for path in ["folder", "/dev/shm/held", "../../proc/version"] {
         assert_blames(&read(path).reply(), 400, "path");
+    }
+    for (verb, path) in [(":list", "kernel"), (":stat", "kernel/version")] {
+        assert_blames(&earlier(&b, &snapshot, verb, path).reply(), 400, "path");
     }
 
     let restore = |mut body: serde_json::Value| {
@@ -91,6 +95,10 @@ fn an_earlier_file_is_fetched_and_restored_while_a_process_keeps_rewriting_it() 
         sandbox.via(&b).post("/files:restore", body)
     };
     assert_eq!(restore(json!({"path": "tool"})).json(200)["mode"], "750");
+    for (path, to) in [("link", "copy"), ("count", "link")] {
+        let refusal = restore(json!({"path": path, "to": to})).error(409, "conflict");
+        assert!(refusal.text("message").contains("link to tool"));
+    }
     assert_eq!(sandbox.sh("./tool"), "ran");
     restore(json!({"path": "count", "to": "old/count"})).json(200);
     assert_eq!(sandbox.download("old/count"), then);

@@ -152,7 +152,7 @@ fn bad_input_is_refused_by_name_and_changes_nothing() {
 
     patch(&node.api, &deleted, json!({"label": "back"})).error(404, "not_found");
     assert_blames(&patch(&node.api, &kept, json!({})), 422, "label");
-    for label in [String::new(), "a\0".into(), "a".repeat(257)] {
+    for label in ["a\0".into(), "a".repeat(257)] {
         assert_blames(
             &patch(&node.api, &kept, json!({"label": label})),
             400,

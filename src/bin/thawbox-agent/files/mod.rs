@@ -9,6 +9,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::Path;
+use std::sync::LazyLock;
 
 use nix::errno::Errno;
 
@@ -23,13 +24,19 @@ const PERMISSION_BITS: u32 = 0o7777;
 /// The most that is read from a file that does not know its size, as under /proc.
 const MAX_UNSIZED_BYTES: usize = 16 << 20;
 
+static ROOT_DEVICE: LazyLock<Option<u64>> =
+    LazyLock::new(|| fs::metadata("/").ok().map(|root| root.dev()));
+
 pub fn act(user: &str, path: &str, action: FileAction, connection: &mut Connection) -> Result<()> {
     let user = User::find(user)?;
     let path = &user.locate(path);
     let _rights = user.assume()?;
     let entry = match action {
-        FileAction::Read => return read(path, 0, None, connection),
-        FileAction::ReadOn { offset, stamp } => return read(path, offset, Some(stamp), connection),
+        FileAction::Read => return read(path, 0, None, false, connection),
+        FileAction::ReadSteady => return read(path, 0, None, true, connection),
+        FileAction::ReadOn { offset, stamp } => {
+            return read(path, offset, Some(stamp), false, connection);
+        }
         FileAction::List { after, limit } => {
             let (entries, more) = list(path, after.as_deref(), limit)?;
             return connection.send(&Reply::Entries { entries, more });
@@ -40,6 +47,10 @@ pub fn act(user: &str, path: &str, action: FileAction, connection: &mut Connecti
         }
         FileAction::Write { mode } => write(path, mode, connection)?,
         FileAction::Stat => stat(path)?,
+        FileAction::StatTarget => describe(
+            path,
+            &fs::metadata(path).context("look up", path.display())?,
+        ),
         FileAction::MakeDir { mode } => {
             let metadata = make_dir(path, mode).context("make the folder", path.display())?;
             describe(path, &metadata)
@@ -64,24 +75,32 @@ pub fn act(user: &str, path: &str, action: FileAction, connection: &mut Connecti
 }
 
 /// Sends exactly the bytes from `offset` to the size that the entry announces, or fails.
-fn read(path: &Path, offset: u64, stamp: Option<u64>, connection: &mut Connection) -> Result<()> {
+fn read(
+    path: &Path,
+    offset: u64,
+    stamp: Option<u64>,
+    steady: bool,
+    connection: &mut Connection,
+) -> Result<()> {
     let name = path.display();
     // Looked at first, because merely opening a device or a FIFO has effects.
     let mut file = fs::metadata(path)
         .and_then(|metadata| require_regular(&metadata))
         .and_then(|()| sys::open_regular(path, File::options().read(true)))
         .context("read", &name)?;
-    let mut entry = describe(path, &file.metadata().context("read", &name)?);
+    let before = file.metadata().context("read", &name)?;
+    let mut entry = describe(path, &before);
+    let changed = || Error::conflict(format!("{name} changed while it was read"));
     let mut announce = |entry: Entry| {
         if stamp.is_some_and(|stamp| stamp != entry.stamp) {
-            return Err(Error::conflict(format!("{name} changed while it was read")));
+            return Err(changed());
         }
         connection.send(&Reply::Entry { entry })
     };
 
     // Files under /proc and /sys claim to be empty or one page long.
     if entry.size <= CHUNK_BYTES as u64 {
-        let content = read_unsized(file).context("read", &name)?;
+        let content = read_unsized(&file).context("read", &name)?;
         entry.size = content.len() as u64;
         entry.stamp = digest(&content);
         announce(entry)?;
@@ -103,10 +122,19 @@ fn read(path: &Path, offset: u64, stamp: Option<u64>, connection: &mut Connectio
             }
         }
     }
+    if steady && was_written(&file, &before).context("read", &name)? {
+        return Err(changed());
+    }
     connection.send_frame(Kind::Data, &[])
 }
 
-fn read_unsized(file: File) -> io::Result<Vec<u8>> {
+/// Not by the time of change: a file that is replaced by a rename is still read whole.
+fn was_written(file: &File, before: &Metadata) -> io::Result<bool> {
+    let now = file.metadata()?;
+    Ok((now.len(), now.modified()?) != (before.len(), before.modified()?))
+}
+
+fn read_unsized(file: &File) -> io::Result<Vec<u8>> {
     let mut content = Vec::new();
     let limit = (MAX_UNSIZED_BYTES + CHUNK_BYTES) as u64;
     match file.take(limit).read_to_end(&mut content) {
@@ -235,6 +263,7 @@ fn describe(path: &Path, metadata: &Metadata) -> Entry {
             (metadata.dev(), metadata.ino(), metadata.len()),
             (metadata.ctime(), metadata.ctime_nsec()),
         )),
+        off_disk: ROOT_DEVICE.is_some_and(|root| root != metadata.dev()),
     }
 }
 
@@ -261,6 +290,22 @@ mod tests {
         };
         assert_eq!(names(None), ("ab".into(), true));
         assert_eq!(names(Some("b")), ("c".into(), false));
+    }
+
+    #[test]
+    fn a_write_spoils_a_read_but_a_replacement_does_not() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, next) = (folder.path().join("file"), folder.path().join("next"));
+        for (replace, spoilt) in [(true, false), (false, true)] {
+            fs::write(&path, "old").unwrap();
+            let file = File::open(&path).unwrap();
+            let before = file.metadata().unwrap();
+            fs::write(if replace { &next } else { &path }, "newer").unwrap();
+            if replace {
+                fs::rename(&next, &path).unwrap();
+            }
+            assert_eq!(was_written(&file, &before).unwrap(), spoilt);
+        }
     }
 
     #[test]
