@@ -65,8 +65,8 @@ impl Placement {
         }
         let (mut tried, mut long_shots) = (Vec::new(), 0);
         let mut refusal: Option<(String, Failure)> = None;
-        let mut turn = None;
-        loop {
+        let (mut turn, mut unconfirmed) = (None, Some(Instant::now()));
+loop {
             let fleet = self.nodes().await?;
             let candidates = rank(&fleet, need, &self.host.node);
             let worth_asking = |node: &Node| {
@@ -78,6 +78,11 @@ impl Placement {
                 .iter()
                 .find(|node| !tried.contains(&node.name) && worth_asking(node))
             else {
+                // A node may have joined or been uncordoned just before this request.
+                if let Some(began) = unconfirmed.take() {
+                    self.nodes.lock().await.take_if(|(listed_at, _)| *listed_at < began);
+                    continue;
+                }
                 return Err(match refusal {
                     Some((_, only)) if candidates.len() == 1 => only,
                     Some((name, one)) => Code::CapacityUnavailable
@@ -123,8 +128,9 @@ impl Placement {
             match cached.as_ref().filter(|(at, _)| at.elapsed() < FRESH_FOR) {
                 Some((_, nodes)) => nodes.clone(),
                 None => {
+                    let asked_at = Instant::now();
                     let nodes: Arc<[Node]> = self.host.catalog.present_nodes().await?.into();
-                    cached.insert((Instant::now(), nodes)).1.clone()
+                    cached.insert((asked_at, nodes)).1.clone()
                 }
             }
         };
