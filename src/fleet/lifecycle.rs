@@ -117,12 +117,16 @@ impl Fleet {
             .ok_or_else(missing)
     }
 
-    pub async fn create(&self, call: &Call, new: NewSandbox) -> Result<OperationId, Failure> {
-        if let Some(earlier) = self
+    /// The operation of an earlier call with the same idempotency key.
+    pub(super) async fn replay(&self, call: &Call) -> Result<Option<OperationId>, Failure> {
+        Ok(self
             .catalog()
             .replay(call.tenant, call.idempotency.as_ref())
-            .await?
-        {
+            .await?)
+    }
+
+    pub async fn create(&self, call: &Call, new: NewSandbox) -> Result<OperationId, Failure> {
+        if let Some(earlier) = self.replay(call).await? {
             return Ok(earlier);
         }
         let (inherited, head, cold_boot) = match new.origin {

@@ -66,7 +66,7 @@ impl Placement {
         let (mut tried, mut long_shots) = (Vec::new(), 0);
         let mut refusal: Option<(String, Failure)> = None;
         let (mut turn, mut unconfirmed) = (None, Some(Instant::now()));
-loop {
+        loop {
             let fleet = self.nodes().await?;
             let candidates = rank(&fleet, need, &self.host.node);
             let worth_asking = |node: &Node| {
@@ -80,7 +80,10 @@ loop {
             else {
                 // A node may have joined or been uncordoned just before this request.
                 if let Some(began) = unconfirmed.take() {
-                    self.nodes.lock().await.take_if(|(listed_at, _)| *listed_at < began);
+                    self.nodes
+                        .lock()
+                        .await
+                        .take_if(|(listed_at, _)| *listed_at < began);
                     continue;
                 }
                 return Err(match refusal {

@@ -29,11 +29,7 @@ impl Fleet {
         id: SandboxId,
         action: Action,
     ) -> Result<OperationId, Failure> {
-        if let Some(earlier) = self
-            .catalog()
-            .replay(call.tenant, call.idempotency.as_ref())
-            .await?
-        {
+        if let Some(earlier) = self.replay(call).await? {
             return Ok(earlier);
         }
         let found = self.find(call, id).await?;
@@ -72,11 +68,7 @@ impl Fleet {
         snapshot: Option<SnapshotId>,
         node: Option<String>,
     ) -> Result<OperationId, Failure> {
-        if let Some(earlier) = self
-            .catalog()
-            .replay(call.tenant, call.idempotency.as_ref())
-            .await?
-        {
+        if let Some(earlier) = self.replay(call).await? {
             return Ok(earlier);
         }
         let found = self.find(call, id).await?;
