@@ -99,7 +99,7 @@ fn two_nodes_that_race_to_wake_a_sandbox_start_one_vm() {
         sandbox.act("suspend");
         thread::scope(|scope| {
             for node in &nodes {
-                scope.spawn(|| sandbox.wake_on(node));
+                scope.spawn(|| sandbox.via(node).act("wake"));
             }
         });
         assert_eq!(vms_under(fleet.dir()).len(), 1);

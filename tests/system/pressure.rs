@@ -243,10 +243,11 @@ fn a_store_on_the_same_disk_is_not_filled_by_moving_writes_to_it() {
     let (_, error) = failure(sandbox.attempt("suspend"));
     assert!(error.contains("space"), "{error}");
 
-    assert_eq!(
-        walkdir::WalkDir::new(&store).into_iter().count(),
-        walkdir::WalkDir::new(fleet.store_dir()).into_iter().count()
-    );
+    // The note of the new sandbox holds none of its writes.
+    for kind in ["packs", "roots"] {
+        let count = |store: &std::path::Path| std::fs::read_dir(store.join(kind)).unwrap().count();
+        assert_eq!(count(&store), count(&fleet.store_dir()));
+    }
 
     disk.release();
     sandbox.act("suspend");
