@@ -25,7 +25,7 @@ const MEASURES: [&str; 10] = [
 ];
 
 const STATISTICS: &str = "
-    SELECT sum(calls), pg_snapshot_xmax(pg_current_snapshot()), sum(total_exec_time), pg_current_wal_insert_lsn() - '0/0',
+    SELECT sum(calls), pg_snapshot_xmax(pg_current_snapshot()), sum(total_exec_time), sum(wal_bytes),
         (SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables)
     FROM pg_stat_statements WHERE query NOT LIKE '%pg_stat%'";
 
@@ -68,11 +68,13 @@ fn during(fleet: &Fleet, node: &Node, work: impl FnOnce()) -> (Vec<f64>, f64) {
 fn a_rolling_checkpoint_costs_about_two_puts() {
     let fleet = Fleet::cluster();
     let url = fleet.catalog_url();
-    psql(
-        &url,
-        "ALTER SYSTEM SET shared_preload_libraries = pg_stat_statements",
-    )
-    .unwrap();
+    // Whole pages in the WAL would follow the server's checkpoints, not the node's work.
+    for setting in [
+        "shared_preload_libraries = pg_stat_statements",
+        "full_page_writes = off",
+    ] {
+        psql(&url, &format!("ALTER SYSTEM SET {setting}")).unwrap();
+    }
     fleet.postgres().stop(Shutdown::Fast);
     fleet.postgres().start_again();
     psql(&url, "CREATE EXTENSION pg_stat_statements").unwrap();
