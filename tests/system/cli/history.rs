@@ -76,7 +76,7 @@ fn a_sandbox_is_rolled_back_and_its_earlier_files_are_fetched_and_restored() {
         .complains("cannot restore absent");
     run(&format!("cp {disk}:/run/lock ."))
         .exits(1)
-        .complains("in memory");
+        .complains("not on a snapshot's disk");
     run(&format!("cp then {disk}:"))
         .exits(1)
         .complains("never changes");
