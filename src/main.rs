@@ -16,6 +16,7 @@ mod ids;
 mod keys;
 mod net;
 mod oci;
+mod parallel;
 mod pool;
 mod recovery;
 mod sandbox;

@@ -43,6 +43,7 @@ pub struct Settings {
     pub egress: EgressSettings,
     pub egress_log_retention: Duration,
     pub cache_size: u64,
+    pub memory_cache_size: u64,
     pub min_free_space: u64,
     pub guest_memory: Option<u64>,
     pub memory_overcommit_percent: u64,
@@ -211,6 +212,9 @@ pub struct NodeOptions {
     /// The most that the page cache holds [default: 10GiB]
     #[arg(long, env = "THAWBOX_CACHE_SIZE", value_name = "SIZE")]
     cache_size: Option<Size>,
+    /// The most memory that holds pages ready to be read [default: 1/64 of the host's]
+    #[arg(long, env = "THAWBOX_MEMORY_CACHE_SIZE", value_name = "SIZE")]
+    memory_cache_size: Option<Size>,
     /// The free space below which the node starts to give way [default: 1GiB]
     #[arg(long, env = "THAWBOX_MIN_FREE_SPACE", value_name = "SIZE")]
     min_free_space: Option<Size>,
@@ -385,6 +389,8 @@ impl NodeOptions {
             allow_emulation: given!(allow_emulation).unwrap_or(false),
             require_kvm: given!(require_kvm).unwrap_or(false),
             cache_size: given!(cache_size).map_or(10 * 1024 * MIB, |size| size.0),
+            memory_cache_size: given!(memory_cache_size)
+                .map_or_else(crate::sandbox::host_memory::for_cache, |size| size.0),
             min_free_space: given!(min_free_space).map_or(1024 * MIB, |size| size.0),
             guest_memory: given!(guest_memory).map(|size| size.0),
             memory_overcommit_percent: given!(memory_overcommit).map_or(100, |ratio| ratio.0),

@@ -161,6 +161,7 @@ async fn assemble(settings: &Settings, home: String, url: String) -> Result<Flee
     )
     .await?;
     store.set_key_policy(settings.keys.clone());
+    store.set_memory_cache_size(settings.memory_cache_size);
     let registration = Registration {
         name: settings.node_name.clone(),
         home,

@@ -7,11 +7,19 @@ use crate::units::MIB;
 
 /// What guests may have by default. The node, the kernel and the page cache keep 5%, and at least 1 GiB.
 pub fn for_guests() -> u64 {
+    let total = total();
+    total.saturating_sub((total / 20).max(1024 * MIB))
+}
+
+/// What the store's cache in memory has by default, out of what guests leave.
+pub fn for_cache() -> u64 {
+    total() / 64
+}
+
+fn total() -> u64 {
     let total = meminfo("MemTotal:").unwrap_or(0);
     let membership = read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let total = cgroup_limit(Path::new("/sys/fs/cgroup"), &membership)
-        .map_or(total, |limit| limit.min(total));
-    total.saturating_sub((total / 20).max(1024 * MIB))
+    cgroup_limit(Path::new("/sys/fs/cgroup"), &membership).map_or(total, |limit| limit.min(total))
 }
 
 /// Whether less than 5% could be had without killing something.

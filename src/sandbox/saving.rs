@@ -1,5 +1,7 @@
 //! Makes a sandbox's snapshots. A sandbox that leaves its node loses its VM only after the commit.
 
+use std::time::Instant;
+
 use jiff::Timestamp;
 use serde_json::json;
 
@@ -163,6 +165,7 @@ impl Task {
             *ownership,
         );
         machine.make_room_to_capture().await?;
+        let began = Instant::now();
         // Even if it is paused: a resume that was given up on may have taken effect since.
         machine
             .settle(running && saving.wants_sync(), leaving)
@@ -172,7 +175,9 @@ impl Task {
             machine.is_synced(),
             machine.fingerprint().clone(),
         );
+        let settled = began.elapsed();
         let capture = machine.capture().await;
+        let captured = began.elapsed();
         // A guest that is leaving must do nothing that its snapshot lacks. Any other need not wait for the upload.
         if running && !leaving {
             machine.resume().await?;
@@ -198,6 +203,8 @@ impl Task {
                 synced,
             };
             let (snapshot, written) = self.write(record, owner, saving, snapshot, root).await?;
+            let (durable, bytes) = (began.elapsed(), written.added_bytes);
+            tracing::debug!(?settled, ?captured, ?durable, bytes, "saved");
             let live = self.live()?;
             live.machine.committed(written.snapshot);
             live.durable_at = at;

@@ -22,12 +22,28 @@ use super::{Bucket, Priority, StoreError};
 use crate::keys::KeyId;
 
 const DECODED_BYTES: usize = 32 << 20;
+/// With less, every page of a read would decompress its frame again.
+const FEWEST_DECODED_BYTES: usize = 4 << 20;
 /// Enough leaves for 1 GiB of pages.
 const DECODED_NODES: usize = 4096;
 
-/// Frames this close are fetched together, with what lies between them.
-const MAX_GAP: u64 = 16 << 10;
-const MAX_REQUEST: u64 = 16 << 20;
+/// How frames are joined into requests.
+#[derive(Clone, Copy)]
+struct Joining {
+    /// Frames this close are fetched together, with what lies between them.
+    gap: u64,
+    longest: u64,
+}
+
+const THRIFTY: Joining = Joining {
+    gap: 16 << 10,
+    longest: 16 << 20,
+};
+/// A new connection starts slowly, so a few at once are done sooner than one.
+const HURRIED: Joining = Joining {
+    gap: 64 << 10,
+    longest: 1 << 20,
+};
 const PARALLEL_REQUESTS: usize = 16;
 
 /// The fetch of one frame.
@@ -97,6 +113,11 @@ impl Frames {
         }
     }
 
+    pub fn set_decoded_bytes(&self, bytes: u64) {
+        let bytes = usize::try_from(bytes).unwrap_or(usize::MAX);
+        self.decoded.set_capacity(bytes.max(FEWEST_DECODED_BYTES));
+    }
+
     /// Drops what `key` has opened. The cache holds only what is sealed.
     pub fn purge(&self, key: KeyId) {
         self.decoded.retain(|(opener, _)| *opener != key);
@@ -131,7 +152,18 @@ impl Frames {
 
     /// Brings frames into the cache, in as few requests as their places allow.
     pub fn prefetch(&self, frames: impl IntoIterator<Item = FrameRef>) -> Result<(), StoreError> {
-        let mut wanted: Vec<_> = frames.into_iter().collect();
+        self.bring(frames.into_iter().collect(), THRIFTY)
+    }
+
+    /// The same for a guest that is waiting to start, at the price of some more requests and bytes.
+    pub fn prefetch_urgently(
+        &self,
+        frames: impl IntoIterator<Item = FrameRef>,
+    ) -> Result<(), StoreError> {
+        self.bring(frames.into_iter().collect(), HURRIED)
+    }
+
+    fn bring(&self, mut wanted: Vec<FrameRef>, joining: Joining) -> Result<(), StoreError> {
         wanted.dedup();
         wanted.sort_unstable();
         wanted.dedup();
@@ -141,7 +173,7 @@ impl Frames {
         let mut local = claim.unreleased();
         local.retain(|frame| self.is_local(*frame));
         claim.release(&local);
-        let result = self.fetch(&mut claim);
+        let result = self.fetch(&mut claim, joining);
         claim.note(&result);
         drop(claim);
         result.and_then(|()| self.wait(&others))
@@ -187,10 +219,10 @@ impl Frames {
     }
 
     /// Releases each span as it arrives, so that its readers do not wait for one that has stalled.
-    fn fetch(&self, claim: &mut Claim<'_>) -> Result<(), StoreError> {
+    fn fetch(&self, claim: &mut Claim<'_>, joining: Joining) -> Result<(), StoreError> {
         let sorted = claim.unreleased();
         METRICS.cache_misses.inc_by(sorted.len() as u64);
-        let mut requests = coalesce(&sorted).into_iter().map(|span| {
+        let mut requests = coalesce(&sorted, joining).into_iter().map(|span| {
             let range = span[0].range().start..span[span.len() - 1].range().end;
             (
                 span,
@@ -246,14 +278,14 @@ impl Frames {
 }
 
 /// Splits sorted frames into the spans that one request each will fetch.
-fn coalesce(sorted: &[FrameRef]) -> Vec<&[FrameRef]> {
+fn coalesce(sorted: &[FrameRef], joining: Joining) -> Vec<&[FrameRef]> {
     let mut spans = Vec::new();
     let mut start = 0;
     for (position, frame) in sorted.iter().enumerate() {
         let joins_next = sorted.get(position + 1).is_some_and(|next| {
             next.pack == frame.pack
-                && next.range().start <= frame.range().end + MAX_GAP
-                && next.range().end <= sorted[start].range().start + MAX_REQUEST
+                && next.range().start <= frame.range().end + joining.gap
+                && next.range().end <= sorted[start].range().start + joining.longest
         });
         if !joins_next {
             spans.push(&sorted[start..=position]);

@@ -11,7 +11,7 @@ use super::frames::Frames;
 use super::tree::TreeReader;
 use super::{Image, PAGE_SIZE, PageIndex, StoreError};
 
-const MAX_PAGES: usize = (12 << 20) / PAGE_SIZE;
+const MAX_PAGES: usize = (18 << 20) / PAGE_SIZE;
 
 /// A hot page outside the run costs a whole frame, so a prefetch stops here to keep a wake lazy.
 const MAX_PREFETCH_BYTES: u64 = 16 << 20;
@@ -24,11 +24,23 @@ pub fn merge(
     inherited: &[HotPage],
     trees: &BTreeMap<Image, Tree>,
 ) -> Vec<HotPage> {
+    let mut hot = distinct(observed.iter().chain(inherited), trees);
+    hot.truncate(MAX_PAGES);
+    // Only the age of a page matters, and pages in order compress far better.
+    let newest = distinct(observed, trees).len().min(MAX_PAGES);
+    hot[..newest].sort_unstable();
+    hot
+}
+
+/// Each of `pages` that exists, once.
+pub fn distinct<'a>(
+    pages: impl IntoIterator<Item = &'a HotPage>,
+    trees: &BTreeMap<Image, Tree>,
+) -> Vec<HotPage> {
     let mut seen = HashSet::new();
-    (observed.iter().chain(inherited).copied())
+    (pages.into_iter().copied())
         .filter(|(image, page)| trees.get(image).is_some_and(|tree| page.0 < tree.pages()))
         .filter(|hot| seen.insert(*hot))
-        .take(MAX_PAGES)
         .collect()
 }
 
@@ -54,18 +66,19 @@ pub fn entries(
     Ok(entries)
 }
 
-/// Fetches the run, then the hot pages that have changed or joined the list since it was made.
+/// Fetches the runs and the tail, then the hot pages that have changed or joined the list since.
 pub fn prefetch(frames: &Frames, root: &Root) -> Result<(), StoreError> {
-    frames.prefetch(root.hot_run.iter().copied())?;
+    let mut seen: HashSet<_> =
+        (root.hot_runs.iter().flatten().chain(&root.tail).copied()).collect();
+    frames.prefetch_urgently(seen.iter().copied())?;
     let packs = &root.packs;
     let entries = entries(TreeReader { frames, packs }, root, &root.hot)?;
-    let mut seen: HashSet<_> = root.hot_run.iter().copied().collect();
-    let mut bytes: u64 = root.hot_run.iter().map(|frame| u64::from(frame.len)).sum();
+    let mut bytes: u64 = seen.iter().map(|frame| u64::from(frame.len)).sum();
     let rest = (entries.into_iter().flatten().flat_map(Entry::frames))
         .filter(|frame| seen.insert(*frame) && !frames.is_local(*frame))
         .take_while(|frame| {
             bytes += u64::from(frame.len);
             bytes <= MAX_PREFETCH_BYTES
         });
-    frames.prefetch(rest)
+    frames.prefetch_urgently(rest)
 }

@@ -3,6 +3,7 @@
 //! It knows nothing of VMs or SQL. Whatever it returns has been authenticated, so damage is an
 //! error and never wrong bytes. `docs/formats.md` specifies what it writes.
 
+mod around;
 mod bucket;
 mod cache;
 mod check;
@@ -146,6 +147,11 @@ impl Store {
     /// Frees at least `bytes` of disk, or all that the cache holds, and returns how much.
     pub fn evict_cache(&self, bytes: u64) -> u64 {
         self.cache.evict(bytes)
+    }
+
+    /// Sets how much memory holds frames that have been opened and decompressed.
+    pub fn set_memory_cache_size(&self, bytes: u64) {
+        self.frames.set_decoded_bytes(bytes);
     }
 
     /// While filling is not allowed, what is fetched goes to a small cache in memory instead.

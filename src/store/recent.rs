@@ -6,13 +6,13 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 pub struct Recent<K, V> {
-    capacity: usize,
     state: Mutex<State<K, V>>,
 }
 
 struct State<K, V> {
     values: LruCache<K, (V, usize)>,
     weight: usize,
+    capacity: usize,
 }
 
 impl<K: Hash + Eq, V: Clone> Recent<K, V> {
@@ -20,11 +20,16 @@ impl<K: Hash + Eq, V: Clone> Recent<K, V> {
         let state = State {
             values: LruCache::unbounded(),
             weight: 0,
+            capacity,
         };
         Self {
-            capacity,
             state: Mutex::new(state),
         }
+    }
+
+    /// Takes effect with the next insertion.
+    pub fn set_capacity(&self, capacity: usize) {
+        self.state.lock().capacity = capacity;
     }
 
     pub fn get(&self, key: &K) -> Option<V> {
@@ -38,7 +43,7 @@ impl<K: Hash + Eq, V: Clone> Recent<K, V> {
         if let Some((_, replaced)) = state.values.put(key, (value, weight)) {
             state.weight -= replaced;
         }
-        while state.weight > self.capacity
+        while state.weight > state.capacity
             && let Some((_, (_, evicted))) = state.values.pop_lru()
         {
             state.weight -= evicted;

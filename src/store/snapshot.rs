@@ -18,7 +18,9 @@ use super::format::wire::narrow;
 use super::frames::Frames;
 use super::readahead::ReadAhead;
 use super::tree::TreeReader;
-use super::{Image, KeyHold, PAGE_SIZE, PackId, PageIndex, RootId, RootMeta, StoreError, hot};
+use super::{
+    Image, KeyHold, PAGE_SIZE, PackId, PageIndex, RootId, RootMeta, StoreError, around, hot,
+};
 use crate::keys::KeyId;
 
 /// How many pages an export fetches, and holds, at a time.
@@ -188,7 +190,7 @@ impl Version {
         let entries = reader.entries(tree, pages_of(range.clone()))?;
         let window = self.read_ahead.lock().observe(image, range.clone());
         let needed = entries.iter().flatten().flat_map(|entry| entry.frames());
-        self.fetch_together(tree, needed.collect(), range.end..range.end + window)?;
+        self.fetch_together(image, range, needed.collect(), window)?;
 
         let mut skip: usize = narrow(offset % PAGE_SIZE as u64);
         let mut page = [0; PAGE_SIZE];
@@ -273,22 +275,27 @@ impl Version {
         Ok(())
     }
 
-    /// If a read must go to the bucket anyway, fetches its frames and those `ahead` at once.
+    /// If a read must go to the bucket anyway, fetches its frames, those around them and the next
+    /// `window` bytes at once.
     fn fetch_together(
         &self,
-        tree: &Tree,
+        image: Image,
+        read: Range<u64>,
         mut needed: Vec<FrameRef>,
-        ahead: Range<u64>,
+        window: u64,
     ) -> Result<(), StoreError> {
         needed.dedup();
-        let alone = needed.len() <= 1 && ahead.is_empty();
-        if alone || needed.iter().all(|frame| self.frames.is_local(*frame)) {
+        needed.retain(|frame| !self.frames.is_local(*frame));
+        if needed.is_empty() {
             return Ok(());
         }
-        let fetched = self.frames_in(tree, ahead).and_then(|ahead| {
-            needed.extend(ahead);
-            self.frames.prefetch(needed)
-        });
+        let (tree, page) = (self.tree(image)?, PageIndex::containing(read.start));
+        tracing::debug!(%image, page = page.0, "a read waits for the bucket");
+        let more = match window {
+            0 => around::frames(self.reader(), tree, page, &needed),
+            _ => self.frames_in(tree, read.end..read.end + window),
+        };
+        let fetched = more.and_then(|more| self.frames.prefetch(needed.into_iter().chain(more)));
         // Damage may lie in a page that nobody asked for. If not, the read itself reports it.
         fetched.or_else(|error| {
             if error.is_transient() {
@@ -302,9 +309,6 @@ impl Version {
     /// The first frames of `range`, up to its own length: scattered pages cost a frame each.
     fn frames_in(&self, tree: &Tree, range: Range<u64>) -> Result<Vec<FrameRef>, StoreError> {
         let mut budget = range.end - range.start;
-        if budget == 0 {
-            return Ok(Vec::new());
-        }
         let entries = self.reader().entries(tree, pages_of(range))?;
         let mut seen = HashSet::new();
         let frames = (entries.into_iter().flatten().flat_map(Entry::frames))

@@ -17,6 +17,12 @@ pub trait PageSource: Sync {
     fn pages(&self) -> Vec<PageIndex>;
 
     fn read(&self, index: PageIndex, page: &mut Page) -> io::Result<()>;
+
+    /// Reads consecutive pages, all of which it has.
+    fn read_run(&self, first: PageIndex, pages: &mut [Page]) -> io::Result<()> {
+        let mut numbered = (first.0..).map(PageIndex).zip(pages);
+        numbered.try_for_each(|(index, page)| self.read(index, page))
+    }
 }
 
 /// The pages of a sparse file that are not holes. The last is padded with zeros.

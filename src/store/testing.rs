@@ -64,6 +64,7 @@ impl TestStore {
             device_state: &[],
             hot: &[],
             gather_hot: false,
+            warm: &[],
             hints: &[],
         }
     }

@@ -39,6 +39,7 @@ pub struct Contents {
     pub device_state: Vec<u8>,
     pub hot: Vec<(Image, PageIndex)>,
     pub gather_hot: bool,
+    pub warm: Vec<(Image, PageIndex)>,
     /// Packs beside the base's that probably hold many of its pages.
     pub kin: Vec<PackId>,
     /// Whether a guest stands still until it is written.
@@ -147,6 +148,7 @@ impl Vault {
                 device_state: &contents.device_state,
                 hot: &contents.hot,
                 gather_hot: contents.gather_hot,
+                warm: &contents.warm,
                 hints: &hints,
             };
             let priority = if contents.urgent {

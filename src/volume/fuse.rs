@@ -87,26 +87,27 @@ impl Mount {
     }
 
     /// Runs work that may stall: here, which is fastest, unless this is the last free thread.
-    fn run(&self, work: impl FnOnce() + Send + 'static) {
+    /// Only then is the request's `data` copied.
+    fn run(&self, data: &[u8], work: impl FnOnce(&[u8]) + Send + 'static) {
         // Pages pass through the stack.
-        self.dispatch(|| {
-            work();
+        self.dispatch(data, |data: &[u8]| {
+            work(data);
             wipe_stack();
         });
     }
 
-    fn dispatch<W: FnOnce() + Send + 'static>(&self, work: W) {
+    fn dispatch<W: FnOnce(&[u8]) + Send + 'static>(&self, data: &[u8], work: W) {
         let last = self.busy.fetch_add(1, Ordering::Relaxed) + 1 >= THREADS;
         // The work is handed over only once the thread exists: dropping it would fail the request.
         let helper = last.then(|| {
-            let (give, take) = mpsc::channel::<W>();
+            let (give, take) = mpsc::channel::<(W, Vec<u8>)>();
             std::thread::Builder::new()
-                .spawn(move || take.recv().map(|work| work()))
+                .spawn(move || take.recv().map(|(work, data)| work(&data)))
                 .map(|_| give)
         });
         match helper {
-            Some(Ok(give)) => drop(give.send(work)),
-            _ => work(),
+            Some(Ok(give)) => drop(give.send((work, data.to_vec()))),
+            _ => work(data),
         }
         self.busy.fetch_sub(1, Ordering::Relaxed);
     }
@@ -175,12 +176,12 @@ impl Filesystem for Mount {
         reply: ReplyData,
     ) {
         let file = self.files.get(inode.0).ok_or(Failed);
-        self.run(
-            move || match file.and_then(|file| file.read(offset, size)) {
+        self.run(&[], move |_| {
+            match file.and_then(|file| file.read(offset, size)) {
                 Ok(bytes) => reply.data(&bytes),
                 Err(Failed) => reply.error(Errno::EIO),
-            },
-        );
+            }
+        });
     }
 
     fn write(
@@ -199,10 +200,10 @@ impl Filesystem for Mount {
             self.sink.take(data.len());
             return reply.written(data.len().try_into().unwrap_or(0));
         }
-        let (file, data) = (self.files.get(inode.0).ok_or(Failed), data.to_vec());
-        self.run(move || {
+        let file = self.files.get(inode.0).ok_or(Failed);
+        self.run(data, move |data| {
             match (
-                file.and_then(|file| file.write(offset, &data)),
+                file.and_then(|file| file.write(offset, data)),
                 data.len().try_into(),
             ) {
                 (Ok(()), Ok(written)) => reply.written(written),

@@ -4,6 +4,7 @@
 //! away or a disk that is full. Only damaged data fails it.
 
 mod disk;
+mod first_reads;
 mod fuse;
 mod page_file;
 mod page_set;

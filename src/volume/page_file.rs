@@ -136,4 +136,17 @@ impl PageSource for PageFile {
             .then_some(())
             .ok_or(io::ErrorKind::NotFound.into())
     }
+
+    fn read_run(&self, first: PageIndex, pages: &mut [Page]) -> io::Result<()> {
+        let indexes = (first.0..).map(PageIndex).take(pages.len());
+        {
+            let held = self.held.read();
+            if let Some(file) = &held.file
+                && indexes.clone().all(|index| held.not_zero.contains(index))
+            {
+                return file.read_exact_at(pages.as_flattened_mut(), first.offset());
+            }
+        }
+        (indexes.zip(pages)).try_for_each(|(index, page)| self.read(index, page))
+    }
 }

@@ -1,4 +1,4 @@
-//! One file of the mount: what it holds, what was read first, and how long a request waits.
+//! One file of the mount: what it holds, and how long a request waits.
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
@@ -9,12 +9,8 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 
 use super::disk::{Disk, IoFault};
-use super::page_set::PageSet;
+use super::first_reads::FirstReads;
 use crate::store::{Image, PageIndex, Snapshot, StoreError};
-
-/// A resume and one command touch about 1,300 pages of memory. Later reads are the workload's own.
-const FIRST_MEMORY_PAGES: usize = 2048;
-const FIRST_DISK_PAGES: usize = 256;
 
 const SHORTEST_WAIT: Duration = Duration::from_millis(20);
 const LONGEST_WAIT: Duration = Duration::from_millis(500);
@@ -30,16 +26,20 @@ pub struct Failed;
 
 pub struct Served {
     pub content: Content,
-    first_reads: Mutex<(PageSet, Vec<(Image, PageIndex)>)>,
+    first_reads: Mutex<FirstReads>,
     trouble: Mutex<Option<Arc<StoreError>>>,
     closed: AtomicBool,
 }
 
 impl Served {
     pub fn new(content: Content) -> Self {
+        let image = match content {
+            Content::Memory(_) => Image::Memory,
+            Content::Disk(_) => Image::Disk,
+        };
         Self {
             content,
-            first_reads: Mutex::default(),
+            first_reads: Mutex::new(FirstReads::new(image)),
             trouble: Mutex::default(),
             closed: AtomicBool::new(false),
         }
@@ -53,7 +53,7 @@ impl Served {
     }
 
     pub fn first_reads(&self) -> Vec<(Image, PageIndex)> {
-        self.first_reads.lock().1.clone()
+        self.first_reads.lock().pages()
     }
 
     pub fn trouble(&self) -> Option<Arc<StoreError>> {
@@ -72,12 +72,15 @@ impl Served {
     pub fn read(&self, offset: u64, size: u32) -> Result<Vec<u8>, Failed> {
         let left = u32::try_from(self.len().saturating_sub(offset)).unwrap_or(u32::MAX);
         let size = size.min(left);
-        self.note_read(offset, size);
+        let noted = self.first_reads.lock().note(offset, size);
         let mut out = vec![0; size as usize];
         self.insist(|| match &self.content {
             Content::Memory(snapshot) => Ok(snapshot.read(Image::Memory, offset, &mut out)?),
             Content::Disk(disk) => disk.read(offset, &mut out),
         })?;
+        if noted {
+            self.first_reads.lock().found(offset, &out);
+        }
         Ok(out)
     }
 
@@ -87,21 +90,6 @@ impl Served {
                 self.insist(|| disk.write(offset, data))
             }
             _ => Err(Failed),
-        }
-    }
-
-    fn note_read(&self, offset: u64, size: u32) {
-        let (image, most) = match self.content {
-            Content::Memory(_) => (Image::Memory, FIRST_MEMORY_PAGES),
-            Content::Disk(_) => (Image::Disk, FIRST_DISK_PAGES),
-        };
-        let (seen, order) = &mut *self.first_reads.lock();
-        let mut page = PageIndex::containing(offset);
-        while order.len() < most && page.offset() < offset + u64::from(size) {
-            if seen.insert(page) {
-                order.push((image, page));
-            }
-            page.0 += 1;
         }
     }
 

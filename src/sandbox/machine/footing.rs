@@ -57,6 +57,7 @@ impl Footing {
             unsaved: Arc::new(Unsaved {
                 disk,
                 memory: captured,
+                kernel_pages: Default::default(),
             }),
             memory,
             run_dir,

@@ -2,6 +2,7 @@
 
 mod brake;
 mod footing;
+mod kernel_pages;
 mod save;
 mod start;
 

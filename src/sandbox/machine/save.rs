@@ -6,10 +6,11 @@
 use std::io;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde_json::json;
 
 use super::Machine;
-
+use super::kernel_pages::{KernelPages, looks_like_the_kernels};
 use crate::failure::{Code, Failure};
 use crate::store::{Image, Page, PageIndex, Snapshot};
 use crate::units::MIB;
@@ -33,6 +34,7 @@ pub enum Purpose {
 pub struct Unsaved {
     pub(super) disk: Arc<Disk>,
     pub(super) memory: Arc<PageFile>,
+    pub(super) kernel_pages: Mutex<KernelPages>,
 }
 
 impl Unsaved {
@@ -43,6 +45,10 @@ impl Unsaved {
 
 impl PageSink for Unsaved {
     fn put(&self, first: PageIndex, pages: &[Page]) -> io::Result<()> {
+        let numbered = (first.0..).map(PageIndex).zip(pages);
+        let kernels = numbered.filter(|(_, page)| looks_like_the_kernels(page));
+        let kernels: Vec<_> = kernels.map(|(index, _)| index).collect();
+        self.kernel_pages.lock().note(kernels);
         self.memory.put(first, pages, Claim::Capture)
     }
 }
@@ -115,8 +121,19 @@ impl Machine {
 
     /// What to write for a capture. Once that is committed, pass it to [`Self::committed`].
     pub fn contents(&mut self, capture: Capture, purpose: Purpose) -> Contents {
+        let in_memory = |page: &PageIndex| (Image::Memory, *page);
+        let warm = Vec::from_iter(
+            self.on
+                .unsaved
+                .kernel_pages
+                .lock()
+                .rank()
+                .iter()
+                .map(in_memory),
+        );
         Contents {
             device_state: capture.device_state,
+            warm,
             hot: self.hot_pages(),
             gather_hot: purpose == Purpose::Wake,
             ..self.changes(capture.disk)

@@ -54,15 +54,19 @@ impl Machine {
         snapshot: Arc<Snapshot>,
     ) -> Result<Self, Failure> {
         let hot = snapshot.clone();
-        blocking(move || hot.prefetch_hot()).await?;
-        let memory = host.volumes.memory(&snapshot);
-        let on = Footing::new(host, shape, snapshot.clone(), Some(memory.clone())).await?;
+        let fetching = blocking(move || hot.prefetch_hot());
         let loading = async {
-            Ok(hypervisor
-                .restore(on.spec(), memory.path(), &snapshot.device_state())
-                .await?)
+            let memory = host.volumes.memory(&snapshot);
+            let on = Footing::new(host, shape, snapshot.clone(), Some(memory.clone())).await?;
+            let loading = async {
+                Ok(hypervisor
+                    .restore(on.spec(), memory.path(), &snapshot.device_state())
+                    .await?)
+            };
+            Ok((on.within_deadline(loading).await?, on))
         };
-        let vm = on.within_deadline(loading).await?;
+        // In this order, so that the hypervisor's first reads wait for the fetch and do not repeat it.
+        let ((), (vm, on)) = tokio::try_join!(biased; fetching, loading)?;
         Self::new(vm, hypervisor, on, author.clone())
             .assign(author)
             .await

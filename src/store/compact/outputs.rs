@@ -7,9 +7,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use crate::keys::KeyId;
-use crate::store::format::frame::{FrameRef, Location};
+use crate::store::format::frame::Location;
 use crate::store::format::node::Entry;
 use crate::store::format::pack::{FrameKind, PackInfo};
+use crate::store::format::root::Run;
 use crate::store::tree::TreeReader;
 use crate::store::write::{Incoming, Packer, PageWriter, copy};
 use crate::store::{PackId, Store, StoreError};
@@ -26,7 +27,7 @@ pub struct Filled {
     /// The packs that already had some of the pages.
     pub borrowed: HashMap<PackId, PackInfo>,
     /// By the pack that each run has left.
-    pub runs: BTreeMap<PackId, Vec<FrameRef>>,
+    pub runs: BTreeMap<PackId, Run>,
 }
 
 impl<'a> Outputs<'a> {
@@ -85,12 +86,12 @@ impl<'a> Outputs<'a> {
 
     /// Uploads what is left.
     pub fn finish(mut self) -> Result<Filled, StoreError> {
-        let (mut packs, _) = self.cold.finish()?;
+        let mut packs = self.cold.finish()?.packs;
         let mut runs = BTreeMap::new();
         for (left, (_, mut packer)) in self.runs {
-            let (pack, run) = packer.finish()?;
-            packs.extend(pack);
-            runs.insert(left, run.unwrap_or_default());
+            let packed = packer.finish()?;
+            packs.extend(packed.packs);
+            runs.insert(left, packed.run);
         }
         let packs = packs.into_iter().map(|info| (info.id(), info)).collect();
         let borrowed = self.pages.borrowed;

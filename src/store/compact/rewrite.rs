@@ -155,11 +155,11 @@ fn replacement(old: &Version, moves: &Moves, filled: &Filled) -> Result<Root, Ma
         root.packs
             .extend((pack.references > 0).then_some((id, pack)));
     }
-    let left = root.hot_run.first().map(|frame| frame.pack);
-    if let Some(moved) = left.and_then(|pack| filled.runs.get(&pack)) {
-        root.hot_run.clone_from(moved);
+    for run in &mut root.hot_runs {
+        if let Some(moved) = run.first().and_then(|left| filled.runs.get(&left.pack)) {
+            run.clone_from(moved);
+        }
     }
-    root.hot_run
-        .retain(|frame| root.packs.contains_key(&frame.pack));
+    root.drop_stale_runs();
     Ok(root)
 }

@@ -116,9 +116,11 @@ impl Survey {
             tops.resize(tops.len().max(height), BTreeSet::new());
             tops[height - 1].extend(tree.top);
         }
-        if let (Some(first), Some(last)) = (contents.hot_run.first(), contents.hot_run.last()) {
-            let run = first.range().start..last.range().end;
-            self.runs.insert(first.pack, run);
+        for run in &contents.hot_runs {
+            if let (Some(first), Some(last)) = (run.first(), run.last()) {
+                let place = first.range().start..last.range().end;
+                self.runs.insert(first.pack, place);
+            }
         }
         self.roots.push((root.id, root.bytes, needed));
     }

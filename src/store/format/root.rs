@@ -91,6 +91,9 @@ pub struct NeededPack {
 
 pub type PackTable = BTreeMap<PackId, NeededPack>;
 
+/// Neighbouring frames of one pack.
+pub type Run = Vec<FrameRef>;
+
 /// The JSON that a root begins with.
 #[derive(Serialize, Deserialize)]
 struct Preface {
@@ -109,12 +112,26 @@ pub struct Root {
     pub packs: PackTable,
     pub trees: BTreeMap<Image, Tree>,
     pub hot: Vec<(Image, PageIndex)>,
-    /// Neighbouring frames of one pack, into which hot pages and their nodes were last gathered.
-    pub hot_run: Vec<FrameRef>,
+    /// Where hot pages and their nodes have been gathered. No two lie in one pack.
+    pub hot_runs: Vec<Run>,
+    /// The end of the last pack that was written for this root: its top nodes, and its newest pages.
+    pub tail: Run,
     pub device_state: Vec<u8>,
 }
 
 impl Root {
+    /// Forgets the runs whose packs it does not need, which may so be deleted.
+    pub fn drop_stale_runs(&mut self) {
+        let is_needed = |run: &Run| {
+            run.first()
+                .is_some_and(|f| self.packs.contains_key(&f.pack))
+        };
+        self.hot_runs.retain(is_needed);
+        if !is_needed(&self.tail) {
+            self.tail.clear();
+        }
+    }
+
     pub fn seal(&self, sealer: &Sealer) -> Vec<u8> {
         let mut object = sealer.header.as_bytes().to_vec();
         sealer.append(&mut object, &frame::compress(&self.encode()));
@@ -167,13 +184,9 @@ impl Root {
             previous = page;
         }
 
-        put_count(&mut out, self.hot_run.len());
-        if let Some(first) = self.hot_run.first() {
-            out.extend_from_slice(&first.pack.0);
-            put_number(&mut out, first.offset.into());
-        }
-        for frame in &self.hot_run {
-            put_number(&mut out, frame.len.into());
+        put_count(&mut out, self.hot_runs.len());
+        for run in self.hot_runs.iter().chain([&self.tail]) {
+            put_run(&mut out, run);
         }
 
         put_blob(&mut out, &self.device_state);
@@ -193,7 +206,8 @@ impl Root {
             packs: reader.list(needed_pack)?,
             trees: reader.list(|reader| tree(reader, &mut spelled))?,
             hot: hot_list(reader)?,
-            hot_run: hot_run(reader)?,
+            hot_runs: reader.list(run)?,
+            tail: run(reader)?,
             device_state: reader.blob()?.to_vec(),
         })
     }
@@ -241,7 +255,18 @@ fn hot_list(reader: &mut Reader<'_>) -> Result<Vec<(Image, PageIndex)>, Malforme
     })
 }
 
-fn hot_run(reader: &mut Reader<'_>) -> Result<Vec<FrameRef>, Malformed> {
+fn put_run(out: &mut Vec<u8>, run: &Run) {
+    put_count(out, run.len());
+    if let Some(first) = run.first() {
+        out.extend_from_slice(&first.pack.0);
+        put_number(out, first.offset.into());
+    }
+    for frame in run {
+        put_number(out, frame.len.into());
+    }
+}
+
+fn run(reader: &mut Reader<'_>) -> Result<Run, Malformed> {
     let count: usize = reader.number()?;
     let mut run = Vec::new();
     if count > 0 {

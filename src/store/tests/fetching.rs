@@ -39,7 +39,7 @@ fn a_gathered_hot_list_takes_one_request_and_a_later_checkpoint_adds_few() {
             }
         };
         assert_eq!(fetches(&node, read_hot), (0, 0));
-        assert!(prefetched.1 < 220 * PAGE_SIZE, "{prefetched:?}");
+        assert!(prefetched.1 < 230 * PAGE_SIZE, "{prefetched:?}");
         prefetched.0
     };
     assert_eq!(wake(&suspended, &bytes), 1);
@@ -47,7 +47,57 @@ fn a_gathered_hot_list_takes_one_request_and_a_later_checkpoint_adds_few() {
     let edited = edit(&mut bytes, scattered(4096, 50), 0);
     let changes = [edited.change(Image::Memory, bytes.len() as u64)];
     let later = test.store.write(test.draft(Some(&suspended), &changes));
-    assert_eq!(wake(&later.unwrap().snapshot, &bytes), 4);
+    assert_eq!(wake(&later.unwrap().snapshot, &bytes), 2);
+}
+
+#[test]
+fn a_suspend_uploads_only_the_hot_pages_that_changed_and_its_runs_stay_few() {
+    let (test, mut bytes) = (TestStore::new(), noise(1, 16 * MIB));
+    let (hot, len) = (hot_pages(4096, 200), bytes.len() as u64);
+    let mut head = test.write(None, &[(Image::Memory, &bytes)]).snapshot;
+    for round in 0..8 {
+        let edited = edit(
+            &mut bytes,
+            scattered(4096, 200).skip(round * 20).take(30),
+            round,
+        );
+        let written = test.store.write(Draft {
+            hot: &hot,
+            gather_hot: true,
+            ..test.draft(Some(&head), &[edited.change(Image::Memory, len)])
+        });
+        let written = written.unwrap();
+        if round == 1 {
+            assert!(written.added_bytes < 40 * PAGE_SIZE as u64, "{written:?}");
+        }
+        head = written.snapshot;
+        let (node, snapshot) = on_fresh_node(&test, &head);
+        let (requests, _) = fetches(&node, || {
+            snapshot.prefetch_hot().unwrap();
+            for page in scattered(4096, 200) {
+                assert!(read_page(&snapshot, page) == page_of(&bytes, page));
+            }
+        });
+        assert!(requests <= 3, "{requests} in round {round}");
+    }
+}
+
+#[test]
+fn warm_pages_come_with_the_hot_ones_but_are_not_listed() {
+    let (test, bytes) = (TestStore::new(), noise(1, 16 * MIB));
+    let base = test.write(None, &[(Image::Memory, &bytes)]).snapshot;
+    let pages = hot_pages(4096, 100);
+    let written = test.store.write(Draft {
+        hot: &pages[..1],
+        warm: &pages,
+        gather_hot: true,
+        ..test.draft(Some(&base), &[])
+    });
+    let (node, snapshot) = on_fresh_node(&test, &written.unwrap().snapshot);
+    assert_eq!(snapshot.version().contents.hot, pages[..1]);
+    snapshot.prefetch_hot().unwrap();
+    let read = || scattered(4096, 100).for_each(|page| drop(read_page(&snapshot, page)));
+    assert_eq!(fetches(&node, read), (0, 0));
 }
 
 #[test]
@@ -60,16 +110,22 @@ fn hot_pages_with_no_run_are_prefetched_up_to_a_bound() {
         ..test.draft(None, &changes)
     });
     let (node, snapshot) = on_fresh_node(&test, &written.unwrap().snapshot);
-    assert_eq!(snapshot.version().contents.hot, hot_pages(8192, 3072));
+    let mut first = hot_pages(8192, 4608);
+    first.sort_unstable();
+    assert_eq!(snapshot.version().contents.hot, first);
 
     let (_, fetched) = fetches(&node, || snapshot.prefetch_hot().unwrap());
     assert!(fetched < 17 * MIB);
-    let read_first = || scattered(8192, 200).for_each(|page| drop(read_page(&snapshot, page)));
+    let read_first = || {
+        first[..200]
+            .iter()
+            .for_each(|hot| drop(read_page(&snapshot, hot.1.0)))
+    };
     assert_eq!(fetches(&node, read_first), (0, 0));
 }
 
 #[test]
-fn scattered_reads_cost_a_frame_each_and_sequential_ones_few_requests() {
+fn scattered_reads_cost_a_few_frames_each_and_sequential_ones_few_requests() {
     let (test, bytes) = (TestStore::new(), noise(1, 16 * MIB));
     let written = test.write(None, &[(Image::Memory, &bytes)]).snapshot;
     let read = |pages: &mut dyn Iterator<Item = u64>| {
@@ -80,8 +136,10 @@ fn scattered_reads_cost_a_frame_each_and_sequential_ones_few_requests() {
             }
         })
     };
-    let (_, fetched) = read(&mut scattered(4096, 40));
-    assert!(fetched <= 40 * FRAME, "{fetched}");
+    let (_, fetched) = read(&mut scattered(4096, 10));
+    assert!(fetched <= 10 * 5 * FRAME, "{fetched}");
+    let alone = read(&mut [1000].into_iter());
+    assert_eq!(read(&mut [1000, 970, 1030].into_iter()), alone);
 
     let (requests, fetched) = read(&mut (0..4096));
     assert!(requests <= 20, "{requests}");

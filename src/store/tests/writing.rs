@@ -249,7 +249,7 @@ fn a_dropped_image_takes_its_packs_and_its_hot_pages_with_it() {
     let listed = root.packs.iter().map(|(id, pack)| (*id, pack.references));
     assert_eq!(count_references(&snapshot), listed.collect());
     assert_eq!(root.hot, [(Image::Disk, PageIndex(4))]);
-    assert_eq!(root.hot_run, []);
+    assert!(root.hot_runs.is_empty());
     let refusal = test.store.write(draft(&changes)).unwrap_err().to_string();
     assert!(refusal.ends_with("both changes and drops the memory image"));
 }

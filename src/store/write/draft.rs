@@ -8,7 +8,7 @@ use crate::store::format::frame::MAX_PLAIN_LEN;
 use crate::store::format::root::{MAX_IMAGE_LEN, Root, Tree};
 use crate::store::format::wire::narrow;
 use crate::store::{
-    Image, PAGE_SIZE, PackId, Page, PageIndex, PageSource, RootMeta, Snapshot, StoreError, UploadId,
+    Image, PackId, Page, PageIndex, PageSource, RootMeta, Snapshot, StoreError, UploadId,
 };
 
 /// Leaves room for the rest of the root.
@@ -35,8 +35,10 @@ pub struct Draft<'a> {
     pub device_state: &'a [u8],
     /// Pages newly seen to be needed by a resume, in order of first use.
     pub hot: &'a [(Image, PageIndex)],
-    /// Whether to copy the hot pages and their nodes into one run, for a snapshot that will wake.
+    /// Whether to bring the hot pages and their nodes into runs, for a snapshot that will wake.
     pub gather_hot: bool,
+    /// Pages that are only guessed to be needed. They are gathered too, but not inherited.
+    pub warm: &'a [(Image, PageIndex)],
     /// The tenant's recent packs, most promising first, which a large write deduplicates against.
     pub hints: &'a [PackId],
 }
@@ -60,13 +62,18 @@ pub struct Change<'a> {
 }
 
 impl Change<'_> {
-    pub fn read(&self, index: PageIndex, page: &mut Page) -> Result<(), StoreError> {
+    /// Fills each of `pages` with the page that `indexes`, which ascend, has in its place.
+    pub fn read(&self, indexes: &[PageIndex], mut pages: &mut [Page]) -> Result<(), StoreError> {
         let image = self.image;
-        let read = self.source.read(index, page);
-        read.map_err(|cause| StoreError::Source { image, cause })?;
-        // If the image grows later, what lay past its end must read as zeros.
-        let inside = (self.len - index.offset()).min(PAGE_SIZE as u64);
-        page[narrow::<usize, _>(inside)..].fill(0);
+        for run in indexes.chunk_by(|a, b| a.0 + 1 == b.0) {
+            let pages = pages.split_off_mut(..run.len()).expect("each has a place");
+            let read = self.source.read_run(run[0], pages);
+            read.map_err(|cause| StoreError::Source { image, cause })?;
+            // If the image grows later, what lay past its end must read as zeros.
+            let bytes = pages.as_flattened_mut();
+            let inside = (self.len - run[0].offset()).min(bytes.len() as u64);
+            bytes[narrow::<usize, _>(inside)..].fill(0);
+        }
         Ok(())
     }
 }

@@ -4,11 +4,11 @@
 //! reference. Pages pass through in batches, so memory does not grow with the snapshot.
 
 mod draft;
+mod gather;
 mod indexes;
 mod nodes;
 mod packer;
 mod pages;
-mod parallel;
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -19,10 +19,11 @@ pub use pages::{Incoming, PageWriter, copy};
 
 use super::format::node::Entry;
 use super::format::object::{Header, Object};
-use super::format::root::{NeededPack, Root, Tree};
+use super::format::root::{NeededPack, Root, Run, Tree};
 use super::hot::{self, HotPage};
 use super::tree::{TreeReader, split};
-use super::{Image, PAGE_SIZE, PageIndex, Snapshot, Store, StoreError};
+use super::{Image, PAGE_SIZE, Page, PageIndex, Snapshot, Store, StoreError};
+use crate::parallel;
 use draft::{Change, Plan};
 use nodes::{References, TreeWriter};
 use pages::GRAIN;
@@ -55,18 +56,25 @@ pub fn write(store: &Store, draft: Draft<'_>) -> Result<Written, StoreError> {
         packer: Packer::new(store, first_pack, draft.key)?,
         pages: PageWriter::new(store, reader, keys),
         references: References::inherit(&base.packs),
+        runs: base.hot_runs.clone(),
     };
     for (_, tree) in (base.trees.iter()).filter(|(image, _)| !plan.trees.contains_key(image)) {
         writer.references.release(reader, tree)?;
     }
     let hot = hot::merge(draft.hot, &base.hot, &plan.trees);
-    let trees = writer.images(&plan, if draft.gather_hot { &hot } else { &[] })?;
-    let (new_packs, run) = writer.packer.finish()?;
+    let mut gathered = Vec::new();
+    if draft.gather_hot {
+        gathered = hot::distinct(hot.iter().chain(draft.warm), &plan.trees);
+        // Neighbours then share a frame, and one entry of their leaf.
+        gathered.sort_unstable();
+    }
+    let trees = writer.images(&plan, &gathered)?;
+    let packed = writer.packer.finish()?;
     writer.pages.index_closed(&mut writer.packer);
 
     let mut known = writer.pages.borrowed;
     known.extend(base.packs.iter().map(|(id, pack)| (*id, pack.info)));
-    known.extend(new_packs.iter().map(|info| (info.id(), *info)));
+    known.extend(packed.packs.iter().map(|info| (info.id(), *info)));
     let packs: BTreeMap<_, _> = (writer.references.needed())
         .map(|(id, references)| {
             let info = known[&id];
@@ -75,19 +83,20 @@ pub fn write(store: &Store, draft: Draft<'_>) -> Result<Written, StoreError> {
         .collect();
     // A run mixes the pages of every image, so it is not worth fetching for only some of them.
     let whole = base.trees.keys().all(|image| trees.contains_key(image));
-    let inherited = || whole.then(|| base.hot_run.clone());
-    let mut hot_run = run.or_else(inherited).unwrap_or_default();
-    hot_run.retain(|frame| packs.contains_key(&frame.pack));
-    let root = Root {
+    let mut hot_runs = vec![packed.run];
+    hot_runs.extend(writer.runs.into_iter().filter(|_| whole));
+    let mut root = Root {
         meta: draft.meta,
         replaces: Vec::new(),
         parent: version.as_ref().map(|base| base.id),
         packs,
         trees,
         hot,
-        hot_run,
+        hot_runs,
+        tail: packed.tail,
         device_state: draft.device_state.to_vec(),
     };
+    root.drop_stale_runs();
 
     let object = Object::Root(id);
     let sealer = store
@@ -99,7 +108,7 @@ pub fn write(store: &Store, draft: Draft<'_>) -> Result<Written, StoreError> {
     store.dedup.absorb(writer.pages.closed);
 
     let snapshot = Snapshot::new(store.frames.clone(), id, hold, root_bytes, root);
-    let new_packs: Vec<_> = (new_packs.iter())
+    let new_packs: Vec<_> = (packed.packs.iter())
         .map(|info| (info.id(), info.index.range().end))
         .collect();
     Ok(Written {
@@ -116,10 +125,12 @@ struct Writer<'a> {
     packer: Packer<'a>,
     pages: PageWriter<'a>,
     references: References,
+    /// The base's hot runs, or those that gathering has kept.
+    runs: Vec<Run>,
 }
 
 impl<'a> Writer<'a> {
-    /// Stores every image. The `gathered` pages and their nodes go last, into the hot run.
+    /// Stores every image. The `gathered` pages that move, and all their nodes, go last, into a run.
     fn images(
         &mut self,
         plan: &Plan<'_>,
@@ -139,7 +150,9 @@ impl<'a> Writer<'a> {
             trees.insert(image, tree);
         }
         if !gathered.is_empty() {
-            for (&(image, page), entry) in gathered.iter().zip(self.gather(plan, gathered)?) {
+            let found = gather::gather(self.reader, self.base, plan, gathered, &mut self.packer)?;
+            self.runs = found.kept;
+            for (&(image, page), entry) in gathered.iter().zip(found.entries) {
                 let tree = trees.get_mut(&image).expect("hot pages lie in images");
                 tree.set(page, entry, &mut self.references)?;
             }
@@ -164,14 +177,7 @@ impl<'a> Writer<'a> {
             let batch: Vec<_> = batch.iter().copied().filter(|p| !hot.contains(p)).collect();
             self.reader.prefetch_nodes(&tree.old, &batch)?;
             let old = self.reader.entries(&tree.old, batch.iter().copied())?;
-            let slots = buffer.as_chunks_mut().0.iter_mut().map(Some);
-            let mut work: Vec<_> = batch.iter().zip(&old).zip(slots).collect();
-            let incoming = parallel::map(&mut work, GRAIN, |((index, old), slot)| {
-                let page = slot.take().expect("each page is read once");
-                change.read(**index, page)?;
-                Ok(Incoming::new(page, **old))
-            });
-            let incoming: Vec<_> = incoming.into_iter().collect::<Result<_, StoreError>>()?;
+            let incoming = read(change, &batch, &old, buffer.as_chunks_mut().0)?;
             let new = self.pages.place(&mut self.packer, &incoming)?;
             for ((page, old), new) in batch.into_iter().zip(old.iter()).zip(new) {
                 if new != *old {
@@ -186,38 +192,27 @@ impl<'a> Writer<'a> {
         }
         tree.store_leaves(&mut self.packer, |leaf| !hot_leaves.contains(&leaf))
     }
+}
 
-    /// Begins the hot run with the current contents of `hot`, and returns their entries.
-    fn gather(
-        &mut self,
-        plan: &Plan<'_>,
-        hot: &[HotPage],
-    ) -> Result<Vec<Option<Entry>>, StoreError> {
-        let change_of = |(image, page): &HotPage| {
-            let change = plan.changes.get(image);
-            change.filter(|change| change.pages.binary_search(page).is_ok())
-        };
-        let old = hot::entries(self.reader, self.base, hot)?;
-        let mut buffer = vec![0; hot.len() * PAGE_SIZE];
-        let (pages, _) = buffer.as_chunks_mut();
-        let mut unchanged = Vec::new();
-        for ((hot, old), page) in hot.iter().zip(old).zip(pages.iter_mut()) {
-            match change_of(hot) {
-                Some(change) => change.read(hot.1, page)?,
-                None => unchanged.extend(old.map(|entry| (entry, page))),
-            }
-        }
-        // In stored order, so that each frame is fetched and decompressed once.
-        unchanged.sort_by_key(|(entry, _)| entry.base.unwrap_or(entry.at).frame);
-        for batch in unchanged.chunks_mut(256) {
-            let frames = batch.iter().flat_map(|(entry, _)| entry.frames());
-            self.reader.frames.prefetch(frames)?;
-            for (entry, page) in batch {
-                self.reader.page(*entry, page)?;
-            }
-        }
-        let incoming: Vec<_> = pages.iter().map(|page| Incoming::new(page, None)).collect();
-        self.packer.begin_run(hot.len() * PAGE_SIZE)?;
-        copy(&mut self.packer, &incoming)
-    }
+/// Reads `indexes` into `buffer`, and hashes them. `old` is what the base has in their places.
+fn read<'b>(
+    change: &Change<'_>,
+    indexes: &[PageIndex],
+    old: &[Option<Entry>],
+    buffer: &'b mut [Page],
+) -> Result<Vec<Incoming<'b>>, StoreError> {
+    let places = buffer[..indexes.len()].chunks_mut(GRAIN).map(Some);
+    let shares = indexes.chunks(GRAIN).zip(old.chunks(GRAIN));
+    let mut work: Vec<_> = shares.zip(places).collect();
+    let shares = parallel::map(&mut work, 1, |((indexes, old), place)| {
+        let pages = place.take().expect("each share is read once");
+        change.read(indexes, pages)?;
+        let pages: &'b [Page] = pages;
+        let incoming = pages.iter().zip(*old);
+        Ok(Vec::from_iter(
+            incoming.map(|(page, old)| Incoming::new(page, *old)),
+        ))
+    });
+    let shares: Vec<_> = shares.into_iter().collect::<Result<_, StoreError>>()?;
+    Ok(shares.into_iter().flatten().collect())
 }

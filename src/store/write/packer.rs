@@ -7,23 +7,37 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::parallel;
 use crate::keys::{KeyId, SEAL_OVERHEAD};
+use crate::parallel;
 use crate::store::bucket::Pending;
 use crate::store::dedup::IndexedPack;
 use crate::store::format::frame::{Frame, FrameRef, Location};
 use crate::store::format::object::{Header, Object, Sealer};
 use crate::store::format::pack::{FrameKind, PREAMBLE_LEN, PackIndex, PackInfo, PageHash};
+use crate::store::format::root::Run;
 use crate::store::format::wire::narrow;
-use crate::store::{PackId, Store, StoreError};
+use crate::store::{PAGE_SIZE, PackId, Store, StoreError};
 
 const PACK_BYTES: usize = 32 << 20;
 /// Pages that compress to almost nothing would otherwise make an index of any size.
 const PACK_ITEMS: usize = 32 << 10;
 
-const FRAME_BYTES: usize = 64 << 10;
+pub const PAGES_PER_FRAME: usize = 16;
+const FRAME_BYTES: usize = PAGES_PER_FRAME * PAGE_SIZE;
 /// A miss on a patch or a node comes on top of a miss on a page, so their frames are smaller.
 const SMALL_FRAME_BYTES: usize = 32 << 10;
+
+/// How much of the last pack a resume fetches, beyond the hot run.
+const TAIL_BYTES: u32 = 512 << 10;
+
+/// What a packer has uploaded.
+pub struct Packed {
+    pub packs: Vec<PackInfo>,
+    /// Empty if none was begun.
+    pub run: Run,
+    /// The frames of the last pack that come last, or just before the run.
+    pub tail: Run,
+}
 
 struct OpenPack {
     id: PackId,
@@ -71,7 +85,7 @@ pub struct Packer<'a> {
     open: OpenPack,
     uploading: Option<(Pending<()>, Arc<IndexedPack>, Bytes)>,
     /// The frames of the hot run, once it has begun.
-    run: Option<Vec<FrameRef>>,
+    run: Option<Run>,
     closed: Vec<PackInfo>,
     /// Closed packs that `take_closed` has not yet handed out.
     unclaimed: Vec<Arc<IndexedPack>>,
@@ -135,11 +149,21 @@ impl<'a> Packer<'a> {
         mem::take(&mut self.unclaimed)
     }
 
-    /// Uploads what is left. Returns every pack written, and the hot run.
-    pub fn finish(&mut self) -> Result<(Vec<PackInfo>, Option<Vec<FrameRef>>), StoreError> {
+    /// Uploads what is left.
+    pub fn finish(&mut self) -> Result<Packed, StoreError> {
+        let run = self.run.take().unwrap_or_default();
+        let end = run
+            .first()
+            .map_or(narrow(self.open.bytes.len()), |first| first.offset);
+        let last = end.saturating_sub(TAIL_BYTES)..end;
+        let frames = self.open.index.frames();
+        let tail = frames
+            .filter(|frame| last.contains(&frame.offset))
+            .collect();
         self.roll_over()?;
         self.finish_upload()?;
-        Ok((mem::take(&mut self.closed), self.run.take()))
+        let packs = mem::take(&mut self.closed);
+        Ok(Packed { packs, run, tail })
     }
 
     fn roll_over(&mut self) -> Result<(), StoreError> {

@@ -5,8 +5,8 @@
 use std::collections::HashMap;
 
 use super::packer::Packer;
-use super::parallel;
 use crate::keys::KeyId;
+use crate::parallel;
 use crate::store::dedup::Dedup;
 use crate::store::format::frame::{Location, compress, make_patch};
 use crate::store::format::node::Entry;

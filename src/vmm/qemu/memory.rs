@@ -8,15 +8,18 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::unix::fs::FileExt;
+use std::sync::OnceLock;
 
+use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 
+use crate::parallel;
 use crate::store::{PAGE_SIZE, Page, PageIndex};
 use crate::vmm::{PageSink, VmError};
 
 const PAGES_PER_SCAN: usize = 8192;
-const PAGES_PER_READ: usize = 256;
+const PAGES_PER_READ: usize = 64;
 
 /// The top byte of a pagemap entry.
 const PRESENT: u8 = 1 << 7;
@@ -65,57 +68,76 @@ enum Content {
     Digest([u8; 16]),
 }
 
-impl Content {
-    fn of(page: &Page) -> Self {
-        if *page == ZERO_PAGE {
-            return Self::Zero;
-        }
-        let mut digest = [0; 16];
-        digest.copy_from_slice(&blake3::hash(page).as_bytes()[..16]);
-        Self::Digest(digest)
-    }
+pub struct Tracker {
+    guest: Guest,
+    /// What the sink holds, for each scan's pages, by their place in it.
+    accepted: Vec<HashMap<u16, Content>>,
 }
 
-pub struct Tracker {
+struct Guest {
     /// QEMU's one RAM block, in which the hole below 4 GiB takes no room.
     ram: Region,
     /// Stays with this process even if its pid is reused, and then reads nothing.
     pagemap: File,
-    /// What the sink holds, by page number.
-    accepted: HashMap<usize, Content>,
-    /// What it holds for the pages that it was never offered.
+    /// What the sink holds for the pages that it was never offered.
     initial: Content,
+    /// Digests are GMACs, which take a fraction of a hash's time. Neither they nor this key leave
+    /// the process, so one nonce serves for all, and no guest can make two pages collide.
+    key: LessSafeKey,
 }
 
 impl Tracker {
     pub fn new(ram: Region, starts_zeroed: bool) -> io::Result<Self> {
-        Ok(Self {
+        let key = UnboundKey::new(&AES_128_GCM, &rand::random::<[u8; 16]>());
+        let guest = Guest {
             ram,
             pagemap: File::open(format!("/proc/{}/pagemap", ram.pid))?,
-            accepted: HashMap::new(),
             initial: if starts_zeroed {
                 Content::Zero
             } else {
                 Content::Unknown
             },
-        })
+            key: LessSafeKey::new(key.expect("an AES-128 key is 16 bytes")),
+        };
+        let scans = (ram.bytes / PAGE_SIZE).div_ceil(PAGES_PER_SCAN);
+        let accepted = vec![HashMap::new(); scans];
+        Ok(Self { guest, accepted })
     }
 
     pub fn report_changes(&mut self, sink: &dyn PageSink) -> Result<(), VmError> {
-        let unreadable = VmError::host("read the guest's memory");
-        let total = self.ram.bytes / PAGE_SIZE;
-        let mut buffer = vec![ZERO_PAGE; PAGES_PER_READ];
-        for start in (0..total).step_by(PAGES_PER_SCAN) {
-            let count = PAGES_PER_SCAN.min(total - start);
-            let written = self.written(start, count).map_err(&unreadable)?;
-            for run in runs(&written).flat_map(|run| run.chunks(PAGES_PER_READ)) {
-                let pages = &mut buffer[..run.len()];
-                let read = self
-                    .ram
-                    .read_at(run[0] * PAGE_SIZE, pages.as_flattened_mut());
-                read.map_err(&unreadable)?;
-                self.offer(run[0], pages, sink).map_err(VmError::Sink)?;
+        let starts = (0..).step_by(PAGES_PER_SCAN);
+        let mut scans: Vec<_> = starts.zip(&mut self.accepted).collect();
+        let failure = OnceLock::new();
+        parallel::map(&mut scans, 1, |(start, accepted)| {
+            if failure.get().is_none()
+                && let Err(error) = self.guest.scan(*start, accepted, sink)
+            {
+                failure.get_or_init(|| error);
             }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+}
+
+impl Guest {
+    fn scan(
+        &self,
+        start: usize,
+        accepted: &mut HashMap<u16, Content>,
+        sink: &dyn PageSink,
+    ) -> Result<(), VmError> {
+        let unreadable = VmError::host("read the guest's memory");
+        let count = PAGES_PER_SCAN.min(self.ram.bytes / PAGE_SIZE - start);
+        let written = self.written(start, count).map_err(&unreadable)?;
+        let mut buffer = vec![ZERO_PAGE; written.len().min(PAGES_PER_READ)];
+        for run in runs(&written).flat_map(|run| run.chunks(PAGES_PER_READ)) {
+            let pages = &mut buffer[..run.len()];
+            let read = self
+                .ram
+                .read_at(run[0] * PAGE_SIZE, pages.as_flattened_mut());
+            read.map_err(&unreadable)?;
+            self.offer(run[0], pages, accepted, sink)
+                .map_err(VmError::Sink)?;
         }
         Ok(())
     }
@@ -135,11 +157,17 @@ impl Tracker {
     }
 
     /// Gives `sink` those of `pages` that differ from what it holds.
-    fn offer(&mut self, first: usize, pages: &[Page], sink: &dyn PageSink) -> io::Result<()> {
-        let contents: Vec<_> = pages.iter().map(Content::of).collect();
-        let held = |number| *self.accepted.get(&number).unwrap_or(&self.initial);
+    fn offer(
+        &self,
+        first: usize,
+        pages: &[Page],
+        accepted: &mut HashMap<u16, Content>,
+        sink: &dyn PageSink,
+    ) -> io::Result<()> {
+        let place = |at| u16::try_from((first + at) % PAGES_PER_SCAN).expect("a scan is short");
+        let contents: Vec<_> = pages.iter().map(|page| self.content(page)).collect();
         let changed: Vec<_> = (0..pages.len())
-            .filter(|&at| held(first + at) != contents[at])
+            .filter(|&at| *accepted.get(&place(at)).unwrap_or(&self.initial) != contents[at])
             .collect();
         for run in runs(&changed) {
             let index = PageIndex((first + run[0]) as u64);
@@ -147,11 +175,21 @@ impl Tracker {
             for &at in run {
                 // A sink that failed may have kept any part of the run.
                 let content = put.as_ref().map_or(Content::Unknown, |()| contents[at]);
-                self.accepted.insert(first + at, content);
+                accepted.insert(place(at), content);
             }
             put?;
         }
         Ok(())
+    }
+
+    fn content(&self, page: &Page) -> Content {
+        if *page == ZERO_PAGE {
+            return Content::Zero;
+        }
+        let nonce = Nonce::assume_unique_for_key([0; NONCE_LEN]);
+        let tag = (self.key).seal_in_place_separate_tag(nonce, Aad::from(page), &mut []);
+        let tag = tag.expect("a page is far below GCM's limit");
+        Content::Digest(tag.as_ref().try_into().expect("a tag is 16 bytes"))
     }
 }
 
@@ -217,7 +255,9 @@ mod tests {
     fn changes(tracker: &mut Tracker) -> Vec<(u64, u8)> {
         let recorder = Recorder(Mutex::default());
         tracker.report_changes(&recorder).unwrap();
-        recorder.0.into_inner()
+        let mut changes = recorder.0.into_inner();
+        changes.sort_unstable();
+        changes
     }
 
     #[test]
