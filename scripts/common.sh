@@ -1,4 +1,4 @@
-# What the scripts share: the checkout's folders, apt, and the search for Rust and MinIO.
+# What the scripts share: the checkout's folders, apt, and the search for Rust, MinIO and Firecracker.
 # shellcheck shell=bash
 
 repo=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)
@@ -96,6 +96,25 @@ find_minio() {
     else
         type -P "$minio_prefix/bin/minio" || find_program minio
     fi
+}
+
+# Makes THAWBOX_FIRECRACKER and THAWBOX_JAILER absolute paths of programs, and sets firecracker_version.
+resolve_firecracker() {
+    local name path
+    for name in THAWBOX_FIRECRACKER THAWBOX_JAILER; do
+        [[ -n ${!name:-} ]] || fail "$name is not set" "get Firecracker 1.16.1 or later from its releases, and run:" \
+            "sudo THAWBOX_FIRECRACKER=/path/to/firecracker THAWBOX_JAILER=/path/to/jailer $0"
+        path=$(type -P "${!name}") || fail "$name is ${!name}, which is not a program"
+        export "$name=$(realpath "$path")"
+    done
+    firecracker_version=$("$THAWBOX_FIRECRACKER" --version | sed -n 1p)
+    [[ $firecracker_version == Firecracker\ v* ]] ||
+        fail "THAWBOX_FIRECRACKER is $THAWBOX_FIRECRACKER, which is not Firecracker"
+}
+
+# Some hosts offer the device with no hardware behind it.
+kvm_works() {
+    grep -qE '^flags.* (vmx|svm)( |$)' /proc/cpuinfo && (: <>/dev/kvm) 2>/dev/null
 }
 
 # A build under sudo would otherwise leave files that its user can neither rebuild nor delete.
