@@ -1,4 +1,5 @@
-"""Takes the paths of thawbox, MinIO and the base images, and then the user's arguments."""
+"""Takes the paths of thawbox, MinIO and the base images, how Firecracker is to run (`directly` or
+`nested`), and then the user's arguments."""
 
 import json
 import os
@@ -11,7 +12,18 @@ from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
 
-from . import added_bytes, client, fork_memory, gateway, link, node_memory, storing, volume
+from . import (
+    added_bytes,
+    client,
+    fork_memory,
+    full_snapshot,
+    gateway,
+    link,
+    nested,
+    node_memory,
+    storing,
+    volume,
+)
 from .fleet import Fleet, cores, new_fleet
 from .options import Options, parse
 from .processes import Failure, say, sizes
@@ -21,6 +33,7 @@ from .rows import Row, table
 # `thawbox bench` measures the rest.
 OWN_GROUPS: dict[str, Callable[[Fleet], list[Row]]] = {
     "bytes": added_bytes.measure,
+    "checkpoint": full_snapshot.measure,
     "fork_memory": fork_memory.measure,
     "gateway": gateway.measure,
     "volume": volume.measure,
@@ -28,7 +41,7 @@ OWN_GROUPS: dict[str, Callable[[Fleet], list[Row]]] = {
 }
 WITH_WORKLOADS = {"bytes", "suspend", "fork", "fork_memory"}
 STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-KEPT_VARIABLES = ("PATH", "THAWBOX_FIRECRACKER", "THAWBOX_JAILER")
+KEPT_VARIABLES = ("PATH", "CARGO_TARGET_DIR", *nested.PROGRAMS)
 
 
 @dataclass
@@ -64,8 +77,13 @@ class Report:
         lines.append(f"{self.hardware()}; the load was {self.load_at_start:.1f} at the start.")
         if self.emulated:
             lines.append("The guests were emulated, so these times say little of KVM's.")
-        if any(row.id.startswith("link_") and not row.reached for row in self.rows):
-            lines.append("The link was slower than it should be: do not trust times that cross it.")
+        if any(row.nested for row in self.rows):
+            lines.append("Nested rows ran with their nodes, link and bucket inside an emulator.")
+        slow = {row.nested for row in self.rows if row.id.startswith("link_") and not row.reached}
+        for link_name in sorted("nested link" if inside else "link" for inside in slow):
+            lines.append(
+                f"The {link_name} was slower than it should be: do not trust times that cross it."
+            )
         return "\n".join(lines)
 
     def failed(self) -> bool:
@@ -88,7 +106,7 @@ def isolate(folder: Path) -> None:
     tempfile.tempdir = str(folder)
 
 
-def measure(rig: Rig, report: Report, until_the_end: ExitStack) -> None:
+def measure(rig: Rig, report: Report, until_the_end: ExitStack, *, nest: bool) -> None:
     options = rig.options
 
     @cache
@@ -100,7 +118,15 @@ def measure(rig: Rig, report: Report, until_the_end: ExitStack) -> None:
             until_the_end.push(parts.pop_all())
         return made
 
+    @cache
+    def inside() -> nested.Run:
+        return until_the_end.enter_context(nested.running(rig))
+
     def rows_of(group: str) -> list[Row]:
+        if group == nested.LINK:
+            return inside().rows_of("link")
+        if nest and group in nested.GROUPS:
+            return inside().rows_of(group)
         if group == "link":
             return link.measure(rig.far_side, options.transfer, options.samples)
         if group == "storing":
@@ -123,15 +149,18 @@ def measure(rig: Rig, report: Report, until_the_end: ExitStack) -> None:
 
 def main() -> int:
     thawbox, minio, base_images = map(Path, sys.argv[1:4])
-    options = parse(sys.argv[4:])
-    report = Report(options, dict.fromkeys(["link", *options.groups], "the run ended early"))
+    options = parse(sys.argv[5:])
+    nest = sys.argv[4] == "nested"
+    groups = nested.last(options.groups) if nest else options.groups
+    report = Report(options, dict.fromkeys(["link", *groups], "the run ended early"))
     for number in STOPPING:
         signal.signal(number, stop)
     try:
         with scratch(options.work_dir) as folder:
             isolate(folder)
             with link.far_side() as far_side, ExitStack() as stack:
-                measure(Rig(options, thawbox, minio, base_images, far_side), report, stack)
+                rig = Rig(options, thawbox, minio, base_images, far_side)
+                measure(rig, report, stack, nest=nest)
     except Failure as error:
         print(f"error: {error}", file=sys.stderr)
     finally:

@@ -11,9 +11,9 @@ GROUPS = {
     "bytes": "bytes added by checkpoints, against restic, borg and casync",
     "wake": "an empty node's first command, against a download of the whole image",
     "scaling": "the same with ten times the state, and after many checkpoints",
-    "checkpoint": "how long a checkpoint stops a guest",
+    "checkpoint": "how long a checkpoint stops a guest, against Firecracker's Full snapshot",
     "suspend": "a suspend, against an upload of the whole image",
-    "migration": "how long a migration stops a guest",
+    "migration": "how long a migration stops a guest, against moving the whole image",
     "create": "a create from a pool, against a repeat command",
     "fork": "a fork, against a checkpoint and restores",
     "fork_memory": "the memory private to an idle fork",
@@ -41,6 +41,11 @@ class Options:
     running: int
     suspended: int
 
+    @property
+    def guest_mib(self) -> int:
+        """The memory that `thawbox bench` gives a guest for that state."""
+        return (self.state + self.state // 8 + 511) // 256 * 256
+
 
 def between(least: int, most: int) -> Callable[[str], int]:
     def number(text: str) -> int:
@@ -55,7 +60,9 @@ def parse(arguments: list[str]) -> Options:
     parser = argparse.ArgumentParser(
         prog="scripts/bench",
         description="Measures Thawbox beside its peers. It exits with 1 if a measurement fails,\n"
-        "but not for a missed goal. The machine should be otherwise idle.",
+        "but not for a missed goal. The machine should be otherwise idle.\n\n"
+        "The goals of checkpoint and migration are for Firecracker. Without KVM, they are\n"
+        "measured nested in an emulator if THAWBOX_FIRECRACKER and THAWBOX_JAILER are set.",
         epilog="groups:\n" + "\n".join(f"  {name:13}{what}" for name, what in GROUPS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -1,4 +1,4 @@
-"""Figures, their ratios and goals, and the table. The JSON is that of `thawbox bench`."""
+"""Figures, their ratios and goals, and the table. The JSON extends that of `thawbox bench`."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -35,6 +35,8 @@ class Row:
     note: str | None = None
     # False for figures to which the goal does not apply.
     judged: bool = True
+    # Measured inside an emulator that offers KVM.
+    nested: bool = False
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Self:
@@ -61,6 +63,7 @@ class Row:
             "ratio": self.ratio,
             "reached": self.reached,
             "note": self.note,
+            "nested": self.nested,
         }
 
     def measured(self, ours: Figure, theirs: Figure | None = None, note: str | None = None) -> Self:
@@ -68,7 +71,8 @@ class Row:
 
     @property
     def label(self) -> str:
-        return f"{self.id}/{self.workload}" if self.workload else self.id
+        label = f"{self.id}/{self.workload}" if self.workload else self.id
+        return f"{label} (nested)" if self.nested else label
 
     @property
     def ratio(self) -> float | None:

@@ -1,19 +1,33 @@
 #!/usr/bin/env python3
 """The arithmetic and the clean-up of scripts/bench. No test starts a guest or asserts a time."""
 
+import json
 import mmap
 import os
 import subprocess
 import sys
 import tempfile
 import unittest
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 SCRIPTS = Path(__file__).resolve().parents[2] / "scripts"
 sys.path.insert(0, str(SCRIPTS))
 sys.dont_write_bytecode = True
 
-from benchmarks import added_bytes, fork_memory, images, processes, relay, storing, volume
+from benchmarks import (
+    added_bytes,
+    fork_memory,
+    full_snapshot,
+    images,
+    nested,
+    options,
+    processes,
+    relay,
+    storing,
+    volume,
+)
 from benchmarks.rows import MIB, Figure, Row, table
 
 
@@ -93,6 +107,60 @@ class Measures(unittest.TestCase):
             wire.send(bytes([number]) * 10, now=0)
         arrivals = {now: [packet[0] for packet in wire.arrived(now)] for now in (1.9, 2, 3, 99)}
         self.assertEqual(arrivals, {1.9: [], 2: [0], 3: [1], 99: [2]})
+
+
+class FullSnapshot(unittest.TestCase):
+    def test_the_baseline_judges_the_row_and_replaces_the_note_of_its_absence(self):
+        ours = row({"at_least": 10}, 2).to_json()
+        ours["note"] = "silent for 3 ms; its baseline, a `Full` snapshot, is not measured"
+        compared = full_snapshot.with_baseline(Row.from_json(ours), Figure("", [18]))
+        self.assertEqual((compared.ratio, compared.reached), (9, False))
+        self.assertEqual(compared.note, f"silent for 3 ms; {full_snapshot.METHOD}")
+
+    def test_its_guest_has_the_shape_of_the_one_that_was_checkpointed(self):
+        shapes = [options.parse([f"--state={mib}"]).guest_mib for mib in (16, 228, 229, 1024)]
+        self.assertEqual(shapes, [512, 512, 768, 1536])
+
+    def test_no_limit_is_lifted_but_that_of_the_vms_own_cgroup(self):
+        own = "4:memory:/box/thawbox-vm-01-af\n0::/\n"
+        self.assertEqual(full_snapshot.own_cgroup(own), "thawbox-vm-01-af")
+        with self.assertRaises(processes.Failure):
+            full_snapshot.own_cgroup("0::/user.slice\n")
+
+
+class Nested(unittest.TestCase):
+    def report(self, ids, missing):
+        rows = [replace(row({"at_least": 10}, 1, 20), id=id).to_json() for id in ids]
+        return json.dumps({"rows": rows, "not_measured": dict.fromkeys(missing, "no room")})
+
+    @contextmanager
+    def guest(self, output, then):
+        with processes.started(["sh", "-c", f'printf %s "$0"; {then}', output]) as process:
+            yield nested.Run(process, list(nested.GROUPS))
+
+    def test_a_groups_rows_come_marked_while_the_guest_works_on(self):
+        output = self.report(["link_up", "checkpoint_stop"], ["migration"]) + "\n"
+        with self.guest(output, "exec sleep 600") as run:
+            [stop] = run.rows_of("checkpoint")
+        self.assertRegex(table([stop]), r"checkpoint_stop \(nested\) .* 20x .*reached")
+        self.assertTrue(stop.to_json()["nested"])
+
+    def test_a_guest_that_ends_early_is_quoted_and_keeps_what_it_finished(self):
+        whole = self.report(["checkpoint_stop"], ["migration"])
+        with self.guest(f"{whole}\nout of memory\n{whole[:20]}", "exit 125") as run:
+            with self.assertRaisesRegex(processes.Failure, "ended with 125\n  out of memory$"):
+                run.rows_of("migration")
+            self.assertEqual(len(run.rows_of("checkpoint")), 1)
+
+    def test_a_group_has_failed_only_if_its_own_report_says_so(self):
+        lines = [self.report([], nested.GROUPS)]
+        self.assertIsNone(nested.reported(lines, 1, "migration"))
+        with self.assertRaisesRegex(processes.Failure, "nested: no room"):
+            nested.reported(lines, 0, "checkpoint")
+
+    def test_its_groups_come_last_after_its_own_link(self):
+        order = nested.last(["checkpoint", "suspend", "migration", "fork"])
+        self.assertEqual(order, ["suspend", "fork", nested.LINK, "checkpoint", "migration"])
 
 
 class Running(unittest.TestCase):
