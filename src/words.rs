@@ -1,7 +1,8 @@
 //! Enums that are stored, and shown, as one word.
 
+// A word is a `tt`, since `utoipa` does not see through a `literal` and would list the variants' names.
 macro_rules! words {
-    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal),+ $(,)? }) => {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $word:tt),+ $(,)? }) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
         $(#[$meta])*
         pub enum $name {
@@ -32,3 +33,20 @@ macro_rules! words {
     };
 }
 pub(crate) use words;
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use utoipa::PartialSchema;
+
+    words!(Sample {
+        OneWay = "one_way",
+        Other = "other",
+    });
+
+    #[test]
+    fn the_schema_lists_the_words_that_are_on_the_wire() {
+        assert_eq!(json!(Sample::schema())["enum"], json!(["one_way", "other"]));
+        assert_eq!(json!(Sample::ALL), json!(["one_way", "other"]));
+    }
+}

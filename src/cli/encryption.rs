@@ -61,7 +61,7 @@ struct Place {
     key: String,
     /// The certificates to trust for the service [default: the nodes' roots]
     #[arg(long, value_name = "PEM")]
-    ca_file: Option<PathBuf>,
+    service_ca_file: Option<PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -129,7 +129,7 @@ impl Place {
             std::fs::read_to_string(&file)
                 .with_context(|| format!("cannot read {}", file.display()))
         };
-        body["ca_certificate"] = json!(self.ca_file.map(read).transpose()?);
+        body["ca_certificate"] = json!(self.service_ca_file.map(read).transpose()?);
         body["endpoint"] = json!(self.endpoint);
         body["key"] = json!(self.key);
         Ok(body)

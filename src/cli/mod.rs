@@ -225,6 +225,21 @@ mod tests {
         Arguments::command().debug_assert();
     }
 
+    /// clap would give both the one value.
+    #[test]
+    fn no_flag_has_the_name_of_a_global_one_above_it() {
+        let mut commands = vec![(Arguments::command(), Vec::new())];
+        while let Some((command, mut globals)) = commands.pop() {
+            for flag in command.get_arguments() {
+                let id = flag.get_id().clone();
+                assert!(!globals.contains(&id), "{id} of {command}");
+                globals.extend(flag.is_global_set().then_some(id));
+            }
+            let below = command.get_subcommands().cloned();
+            commands.extend(below.map(|below| (below, globals.clone())));
+        }
+    }
+
     #[test]
     fn every_command_is_documented() {
         let docs = include_str!("../../docs/cli.md");

@@ -39,9 +39,11 @@ pub struct Blueprint {
     /// The node to run on [default: the fleet's choice]
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
-    /// Let anyone who knows a port's address send it HTTP, with no token
-    #[arg(long)]
-    public_ports: bool,
+    /// Let anyone who knows a port's address send it HTTP, with no token [default: as its snapshot, or no]
+    #[arg(long, value_name = "BOOL")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    public_ports: Option<bool>,
     #[command(flatten)]
     habits: Habits,
     #[command(flatten)]
@@ -124,8 +126,8 @@ impl Blueprint {
             "cold_boot": self.cold_boot,
         });
         self.habits.add_to(&mut body);
-        if self.public_ports {
-            body["public_ports"] = true.into();
+        if let Some(public) = self.public_ports {
+            body["public_ports"] = public.into();
         }
         body["network_policy"] = json!(self.network.given()?);
         match self.snapshot {

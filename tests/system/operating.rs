@@ -58,6 +58,11 @@ fn openapi_describes_the_routes_and_each_of_them_asks_for_a_key() {
         );
     }
 
+    for listed in document.to_string().split(r#""enum":["#).skip(1) {
+        let words = listed.split(']').next().unwrap();
+        assert_eq!(words, words.to_lowercase(), "these are not on the wire");
+    }
+
     let operations = described(&document);
     for ending in [
         "/v1/sandboxes",

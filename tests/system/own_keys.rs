@@ -258,7 +258,7 @@ fn a_vault_that_is_away_destroys_nothing_and_a_rotation_rewrites_no_pack() {
     assert_eq!(fleet.objects(), unchanged);
 
     let line = format!(
-        "admin encryption vault {} key --mount keys/acme --ca-file {}",
+        "admin encryption vault {} key --mount keys/acme --service-ca-file {}",
         vault.url,
         vault.ca_file.display()
     );

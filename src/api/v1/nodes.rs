@@ -36,7 +36,11 @@ impl From<catalog::Node> for Member {
             mode: node.mode,
             sandboxes: node.sandboxes,
             memory_capacity_mib: node.load.capacity_mib,
-            memory_reserved_mib: node.load.reserved_mib,
+            // What it last said is of guests that it has lost since.
+            memory_reserved_mib: match node.status {
+                catalog::NodeStatus::Down => 0,
+                _ => node.load.reserved_mib,
+            },
             last_seen_at: node.last_seen_at,
             name: node.name,
             url: node.url,

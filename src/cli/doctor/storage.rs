@@ -4,6 +4,7 @@
 
 use std::fs::File;
 use std::io::{ErrorKind, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
@@ -121,7 +122,7 @@ pub async fn master_key(settings: &Settings, contents: Contents) -> Verdict {
             Err(error) => return Verdict::Failure(Problem::new(error, MEND)),
         },
     };
-    match (key, contents) {
+    let verdict = match (key, contents) {
         (Some(key), Contents::Fleet(bucket, fleet)) => match open(bucket, key, fleet).await {
             Ok(()) => Verdict::Good(format!("{file} opens the store of {fleet}")),
             Err(error) => Verdict::Failure(Problem::new(format!("{file}: {error:#}"), MEND)),
@@ -144,6 +145,14 @@ pub async fn master_key(settings: &Settings, contents: Contents) -> Verdict {
             format!("{file} is missing, and is created only if the store is empty"),
             "mend the bucket, and check again",
         )),
+    };
+    let is_open = path.metadata().is_ok_and(|key| key.mode() & 0o007 != 0);
+    match verdict {
+        Verdict::Good(what) if is_open => Verdict::Warning(Problem::new(
+            format!("{what}, but its mode lets in every user"),
+            format!("run `chmod 600 {file}`"),
+        )),
+        verdict => verdict,
     }
 }
 

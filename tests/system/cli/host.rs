@@ -1,6 +1,7 @@
 //! What runs on a node's host: its options, `doctor` and `demo`.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -52,6 +53,10 @@ fn doctor_names_each_fault_and_how_to_mend_it() {
         command
     };
     assert!(doctor("").prints().contains("opens the store of fleet_"));
+    for (mode, warns) in [(0o644, true), (0o600, false)] {
+        fs::set_permissions(fleet.master_key_file(), fs::Permissions::from_mode(mode)).unwrap();
+        assert_eq!(doctor("").prints().contains("chmod 600"), warns);
+    }
     fs::write(fleet.dir().join("other.key"), "ab".repeat(32)).unwrap();
     let no_bucket = format!("--store s3://b --s3-endpoint http://{}", free_address());
     for (flags, subject) in [
