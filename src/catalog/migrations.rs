@@ -26,9 +26,6 @@ pub async fn migrate(db: &Db, migrations: &[&'static str]) -> Result<()> {
         .await?;
     let version = read(&mut tx, "schema_version").await?;
     let floor = read(&mut tx, "schema_floor").await?;
-    if version > 0 && floor == 0 {
-        return Err(CatalogError::Unreleased);
-    }
     if floor > migrations.len() {
         return Err(CatalogError::TooNew(version));
     }

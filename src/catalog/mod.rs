@@ -132,10 +132,6 @@ pub enum CatalogError {
     },
     #[error("the catalog has schema version {0}, which is too new for this node: upgrade the node")]
     TooNew(usize),
-    #[error(
-        "the catalog was made by a build from before the first release, and cannot be migrated"
-    )]
-    Unreleased,
     #[error("{0} no longer belongs to this node")]
     StaleOwner(SandboxId),
     #[error("{0} no longer falls to this node")]

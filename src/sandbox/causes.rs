@@ -18,10 +18,9 @@ impl From<CatalogError> for Failure {
             CatalogError::Unavailable(_)
             | CatalogError::WrittenOff
             | CatalogError::PacksGone(_) => Code::ServiceUnavailable,
-            CatalogError::Refused(_)
-            | CatalogError::Damaged { .. }
-            | CatalogError::TooNew(_)
-            | CatalogError::Unreleased => Code::Internal,
+            CatalogError::Refused(_) | CatalogError::Damaged { .. } | CatalogError::TooNew(_) => {
+                Code::Internal
+            }
             CatalogError::StaleOwner(_)
             | CatalogError::StaleRun(_)
             | CatalogError::SnapshotInUse { .. } => Code::Conflict,
