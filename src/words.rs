@@ -1,4 +1,7 @@
 //! Enums that are stored, and shown, as one word.
+//!
+//! A node cannot read a row with a word that it does not know, and serves beside newer ones during an
+//! upgrade. So a stored word is never removed, and is first written a release after it was added.
 
 // A word is a `tt`, since `utoipa` does not see through a `literal` and would list the variants' names.
 macro_rules! words {

@@ -10,7 +10,7 @@ use super::db::{Db, Mode, Transaction, query};
 use super::rows::Row;
 use super::{CatalogError, Result};
 
-/// Migration `n` takes the schema from version `n` to the next.
+/// Migration `n` takes the schema from version `n` to the next. One that was released never changes.
 pub const MIGRATIONS: &[&str] = &[include_str!("schema.sql")];
 
 /// The oldest version whose build can work on the newest.

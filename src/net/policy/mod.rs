@@ -1,6 +1,7 @@
 //! What a sandbox may reach, as its tenant and the operator have written it.
 //!
-//! These types are stored: add only fields that have a default.
+//! These types are stored, and a node refuses a field that it does not know, since that might forbid
+//! something. So add only fields that have a default, and that are not written while they hold it.
 
 mod decide;
 mod injection;
