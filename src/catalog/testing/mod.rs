@@ -1,5 +1,6 @@
 //! Catalogs for the tests of this module and of those above it.
 
+mod dump;
 mod postgres;
 
 use std::sync::{Arc, LazyLock};
@@ -10,6 +11,7 @@ use super::{Catalog, Faults, IdleAction, Location, Policy, Registration, Sandbox
 use crate::clock::Clock;
 use crate::store::RootId;
 use crate::template::DEFAULT_SHAPE;
+pub use dump::Dump;
 use postgres::Postgres;
 
 #[derive(Clone, Copy)]
