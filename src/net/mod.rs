@@ -179,6 +179,12 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn the_tap_is_as_snapshots_of_version_1_remember_it() {
+        assert_eq!((TAP, &*guest_mac()), ("tap0", "02:00:c0:00:00:02"));
+        assert_eq!(GATEWAY_MAC, [2, 0, 192, 0, 0, 1]);
+    }
+
     #[tokio::test]
     async fn the_only_route_leads_to_the_tap_and_ipv6_is_off() {
         let namespace = Namespace::create().await.unwrap();

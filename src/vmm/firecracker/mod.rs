@@ -5,6 +5,8 @@
 
 mod api;
 mod diff;
+#[cfg(test)]
+mod frozen;
 mod install;
 mod instance;
 mod kernel;

@@ -3,6 +3,8 @@
 //! QEMU's own snapshots copy all of memory. This driver asks it only for the
 //! state of its devices, and takes the changed pages out of its process.
 
+#[cfg(test)]
+mod frozen;
 mod instance;
 mod jail;
 mod machine;
