@@ -7,6 +7,8 @@ mod catalog;
 mod cli;
 mod clock;
 mod collector;
+#[cfg(test)]
+mod compatibility;
 mod failure;
 mod fleet;
 #[cfg(test)]

@@ -19,7 +19,7 @@ pub struct NewApiKey {
 }
 
 /// A key is long and random, so a fast hash is enough.
-fn digest(key: &str) -> String {
+pub fn digest(key: &str) -> String {
     blake3::hash(key.as_bytes()).to_string()
 }
 

@@ -70,6 +70,12 @@ pub use tokens::holds_sandbox_token;
 pub use upkeep::BaseSource;
 pub use viewer::View;
 pub use visitors::Proof;
+#[cfg(test)]
+pub use {
+    access::digest as api_key_digest,
+    secrets::{label as secret_label, unseal as unseal_secret},
+    tokens::SandboxKeys,
+};
 
 use crate::catalog::{Catalog, Credential, Hosting, Policy};
 use crate::failure::Failure;

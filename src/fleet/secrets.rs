@@ -13,14 +13,11 @@ use crate::store::Store;
 use crate::vault::blocking;
 
 /// Binds the sealed bytes to their name.
-fn label(name: &SecretName) -> String {
+pub fn label(name: &SecretName) -> String {
     format!("secrets/{name}")
 }
 
-pub(super) async fn unseal(
-    store: &Store,
-    secret: &SealedSecret,
-) -> Result<Zeroizing<Vec<u8>>, Failure> {
+pub async fn unseal(store: &Store, secret: &SealedSecret) -> Result<Zeroizing<Vec<u8>>, Failure> {
     let (store, secret) = (store.clone(), secret.clone());
     blocking(move || store.unseal(secret.key, &label(&secret.name), &secret.sealed)).await
 }

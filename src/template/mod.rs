@@ -158,7 +158,7 @@ impl Templates {
 }
 
 /// What a release's root says of itself. A recovery takes the settings from here.
-fn release_attributes(name: &str, settings: &ReleaseSettings) -> Value {
+pub fn release_attributes(name: &str, settings: &ReleaseSettings) -> Value {
     json!({ "kind": "release", "template": name, "settings": settings })
 }
 
