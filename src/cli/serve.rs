@@ -81,6 +81,7 @@ async fn serve(settings: Settings) -> Result<ExitCode> {
     };
 
     tokio::spawn(fleet.clone().watch_disk());
+    tokio::spawn(crate::sandbox::host_memory::keep_returning());
     let closing = CancellationToken::new();
     let mut server = Server::new(api::router(fleet.clone()));
     if let Some(certificate) = certificate {

@@ -1,9 +1,13 @@
-//! How much memory the machine, or the container that the node runs in, really has.
+//! How much memory the machine, or the container that the node runs in, really has, and giving back
+//! what the node no longer uses.
 
 use std::fs::read_to_string;
 use std::path::Path;
+use std::time::Duration;
 
 use crate::units::MIB;
+
+const RETURN_EVERY: Duration = Duration::from_secs(10);
 
 /// What guests may have by default. The node, the kernel and the page cache keep 5%, and at least 1 GiB.
 pub fn for_guests() -> u64 {
@@ -14,6 +18,15 @@ pub fn for_guests() -> u64 {
 /// What the store's cache in memory has by default, out of what guests leave.
 pub fn for_cache() -> u64 {
     total() / 64
+}
+
+/// The allocator keeps what each of its arenas held at its peak, as during a large checkpoint.
+pub async fn keep_returning() {
+    loop {
+        tokio::time::sleep(RETURN_EVERY).await;
+        // SAFETY: it releases only free memory, under the allocator's own locks.
+        let _ = tokio::task::spawn_blocking(|| unsafe { libc::malloc_trim(0) }).await;
+    }
 }
 
 fn total() -> u64 {

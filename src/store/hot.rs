@@ -11,7 +11,7 @@ use super::frames::Frames;
 use super::tree::TreeReader;
 use super::{Image, PAGE_SIZE, PageIndex, StoreError};
 
-const MAX_PAGES: usize = (18 << 20) / PAGE_SIZE;
+const MAX_PAGES: usize = (24 << 20) / PAGE_SIZE;
 
 /// A hot page outside the run costs a whole frame, so a prefetch stops here to keep a wake lazy.
 const MAX_PREFETCH_BYTES: u64 = 16 << 20;

@@ -181,9 +181,9 @@ impl Version {
     fn read(&self, image: Image, offset: u64, buf: &mut [u8]) -> Result<(), StoreError> {
         let (tree, reader) = (self.tree(image)?, self.reader());
         let inside = tree.len.saturating_sub(offset).min(buf.len() as u64);
-        let (mut rest, beyond) = buf.split_at_mut(narrow(inside));
+        let (wanted, beyond) = buf.split_at_mut(narrow(inside));
         beyond.fill(0);
-        if rest.is_empty() {
+        if wanted.is_empty() {
             return Ok(());
         }
         let range = offset..offset + inside;
@@ -192,20 +192,7 @@ impl Version {
         let needed = entries.iter().flatten().flat_map(|entry| entry.frames());
         self.fetch_together(image, range, needed.collect(), window)?;
 
-        let mut skip: usize = narrow(offset % PAGE_SIZE as u64);
-        let mut page = [0; PAGE_SIZE];
-        for entry in entries {
-            let (part, after) = rest.split_at_mut(rest.len().min(PAGE_SIZE - skip));
-            match entry {
-                Some(entry) => {
-                    reader.page(entry, &mut page)?;
-                    part.copy_from_slice(&page[skip..][..part.len()]);
-                }
-                None => part.fill(0),
-            }
-            (rest, skip) = (after, 0);
-        }
-        Ok(())
+        reader.copy(&entries, narrow(offset % PAGE_SIZE as u64), wanted)
     }
 
     fn prefetch_all(&self, image: Image, mut budget: u64) -> Result<(), StoreError> {

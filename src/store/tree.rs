@@ -12,7 +12,7 @@ use super::format::object::{Header, Object};
 use super::format::root::{PackTable, Tree};
 use super::format::wire::{Malformed, narrow};
 use super::frames::Frames;
-use super::{Page, PageIndex};
+use super::{PAGE_SIZE, Page, PageIndex};
 
 /// The node that holds entry `position` of a level, and the entry's place in that node.
 pub fn split(position: u64) -> (u64, usize) {
@@ -132,6 +132,36 @@ impl TreeReader<'_> {
             .item(entry.at.slot)
             .and_then(|patch| apply_patch(bytes, patch, page))
             .map_err(within(entry.at.frame))
+    }
+
+    /// Fills `out` with the pages of `entries`, from `skip` bytes into the first.
+    pub fn copy(
+        &self,
+        entries: &[Option<Entry>],
+        mut skip: usize,
+        mut out: &mut [u8],
+    ) -> Result<(), StoreError> {
+        let mut take = |page: &Page| {
+            let bytes = &page[std::mem::take(&mut skip)..];
+            let part = out.split_off_mut(..out.len().min(bytes.len()));
+            let part = part.unwrap_or_default();
+            part.copy_from_slice(&bytes[..part.len()]);
+        };
+        let plain_in =
+            |entry: &Option<Entry>| entry.filter(|e| e.base.is_none()).map(|e| e.at.frame);
+        for run in entries.chunk_by(|a, b| plain_in(a).is_some() && plain_in(a) == plain_in(b)) {
+            if let Some(at) = plain_in(&run[0]) {
+                let frame = self.frame(at)?;
+                for entry in run.iter().flatten() {
+                    take(frame.page(entry.at.slot).map_err(within(at))?);
+                }
+            } else {
+                let mut page = [0; PAGE_SIZE];
+                run[0].map_or(Ok(()), |patched| self.page(patched, &mut page))?;
+                take(&page);
+            }
+        }
+        Ok(())
     }
 
     /// An item of any kind, as it is stored.

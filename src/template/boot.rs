@@ -25,6 +25,7 @@ use crate::vault::{Author, Contents};
 /// Leaves the programs that most sandboxes start with in the guest's page cache, which all of them share.
 const WARM_UP: &str = "bash -lc \"python3 -c 'import json, os'\"";
 const FIRST_COMMAND: &str = "bash -lc 'env true'";
+const COMMON_USE: &str = "bash -lc 'echo; python3 -c pass'";
 const COMMAND_DEADLINE: Duration = Duration::from_secs(180);
 const ASK_EVERY: Duration = Duration::from_secs(1);
 
@@ -189,17 +190,24 @@ impl Templates {
         machine.stop().await;
         let booted = saved?;
 
-        let trial = self
+        let mut trial = self
             .rehearse(release, author, shape, booted.snapshot.clone())
             .await?;
-        let hot = trial.hot_pages();
+        // The copy would double or treble what a small template costs its tenant, to save each node one slow create.
+        let gather_hot = release.owner.is_none();
+        let used = async {
+            if gather_hot {
+                use_and_wake(&mut trial, settings).await?;
+            }
+            Ok::<_, Failure>(trial.hot_pages())
+        };
+        let hot = used.await;
         trial.stop().await;
         let contents = Contents {
             device_state: booted.snapshot.device_state(),
             base: Some(booted.snapshot),
-            hot,
-            // The copy would double or treble what a small template costs its tenant, to save each node one slow create.
-            gather_hot: release.owner.is_none(),
+            hot: hot?,
+            gather_hot,
             sequence: 2,
             attributes,
             ..Contents::default()
@@ -297,6 +305,19 @@ impl Templates {
         booting.insert(boot, Arc::downgrade(&turn));
         turn
     }
+}
+
+/// Touches what most sandboxes will, and what the wake of a used one does. Those pages are then in the
+/// template's hot run, and no suspend has to copy them.
+async fn use_and_wake(trial: &mut Machine, settings: &ReleaseSettings) -> Result<(), Failure> {
+    trial.resume().await?;
+    exercise(trial, settings, COMMON_USE).await?;
+    trial.sync().await;
+    let renamed = Author {
+        sandbox: SandboxId::generate().into(),
+        ..trial.author().clone()
+    };
+    trial.rename(renamed).await
 }
 
 /// Runs `script` as a sandbox's command would. The template may lack its programs, but not its user or folder.

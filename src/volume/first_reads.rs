@@ -3,8 +3,9 @@
 use super::page_set::PageSet;
 use crate::store::{Image, PAGE_SIZE, PageIndex};
 
-/// A resume and a login shell touch about 2,700 pages of memory. Later reads are the workload's own.
-const MEMORY_PAGES: usize = 3584;
+/// A resume and a login shell touch about 2,700 pages of memory, and Python and the kernel's timers
+/// as many again. Later reads are the workload's own.
+const MEMORY_PAGES: usize = 5632;
 const DISK_PAGES: usize = 256;
 /// A page of zeros is read only to be filled. After the first few, that is with a workload's data.
 const ZERO_PAGES: usize = 256;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use crate::harness::{Fleet, Json, Keeper, MIB, Node, Sandbox, noise_bytes};
+use crate::harness::{Fleet, Hypervisor, Json, Keeper, MIB, Node, Sandbox, noise_bytes, skip};
 
 /// Takes a checkpoint, and returns how much the store's folder grew.
 #[track_caller]
@@ -36,6 +36,21 @@ fn a_checkpoint_of_an_idle_sandbox_adds_under_384_kib() {
     let added = checkpoint_cost(&fleet, &sandbox);
     println!("added by a checkpoint after 10 s idle: {added} bytes");
     assert!(added < 384 << 10);
+}
+
+#[test]
+fn memory_that_the_guest_has_freed_is_not_stored() {
+    if Hypervisor::under_test() == Hypervisor::Firecracker {
+        return skip("Firecracker learns of freed memory late, and does not say when");
+    }
+    let fleet = Fleet::new();
+    let node = fleet.start("a");
+    let sandbox = node.create();
+    sandbox.upload_noise("/dev/shm/freed", 16 * MIB);
+    sandbox.sh("rm /dev/shm/freed");
+    let added = checkpoint_cost(&fleet, &sandbox);
+    println!("added after 16 MiB of noise was freed: {added} bytes");
+    assert!(added < 2 * MIB);
 }
 
 #[test]

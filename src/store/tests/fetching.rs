@@ -110,7 +110,7 @@ fn hot_pages_with_no_run_are_prefetched_up_to_a_bound() {
         ..test.draft(None, &changes)
     });
     let (node, snapshot) = on_fresh_node(&test, &written.unwrap().snapshot);
-    let mut first = hot_pages(8192, 4608);
+    let mut first = hot_pages(8192, 6144);
     first.sort_unstable();
     assert_eq!(snapshot.version().contents.hot, first);
 

@@ -112,7 +112,7 @@ pub fn run(command: &mut Command) -> Vec<u8> {
 }
 
 /// Says that this test is skipped, past the test runner, which would hide it.
-fn skip(why: &str) {
+pub fn skip(why: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     let note = format!("SKIPPED {test}: {why}\n");
     nix::unistd::write(std::io::stderr(), note.as_bytes()).unwrap();
