@@ -1,13 +1,14 @@
 """The node's memory and a page of its list, before and after many sandboxes are suspended."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlencode
 
-from .fleet import Fleet, Node
+from .fleet import Fleet, Node, cores
 from .guest import Guest, hypervisors
 from .processes import Failure, say, sizes, timed
-from .rows import MIB, Figure, Row
+from .rows import MIB, Figure, Row, show
 
 # What still counts as the same.
 SAME = {"at_most": 1.1}
@@ -16,7 +17,7 @@ LARGEST_PAGE = 1000
 
 def measure(fleet: Fleet) -> list[Row]:
     running, suspended = fleet.rig.options.running, fleet.rig.options.suspended
-    with fleet.node("a") as node:
+    with fleet.node("a", "--memory-cache-size=32MiB") as node:
         say(f"starting {running} sandboxes")
         guests = [Guest.create(node, checkpoint_interval="1m") for _ in range(running)]
         for guest in guests:
@@ -24,10 +25,10 @@ def measure(fleet: Fleet) -> list[Row]:
         few = resident(node, f"the node with {running} running")
         short = page(node, f"a list of {running}", skip=0)
 
-        for made in range(suspended):
-            if made % 100 == 0:
-                say(f"suspended {made} of {suspended}")
-            Guest.create(node).do("suspend")
+        # Its bounded indexes fill during the first half.
+        suspend(node, range(suspended // 2))
+        half = resident(node, f"with {suspended // 2} suspended")
+        suspend(node, range(suspended // 2, suspended))
         hypervisors(node, running)
         many = resident(node, f"with {running} running and {suspended} suspended")
         anonymous = status(node)["RssAnon"]
@@ -37,12 +38,27 @@ def measure(fleet: Fleet) -> list[Row]:
             guest.delete()
     limit = {"limit": float((150 + 2 * running) * MIB)}
     note = f"all that is resident, caches too; {anonymous // MIB} MiB of it is anonymous"
+    at_first = f"{few.name}: {show(few.p50, 'bytes')}"
     return [
         Row("node_memory", "bytes", limit).measured(many, note=note),
-        Row("node_memory_growth", "bytes", SAME).measured(many, few),
+        Row("node_memory_growth", "bytes", SAME).measured(many, half, at_first),
         Row("list_first_page", "ms", SAME).measured(first, short),
         Row("list_last_page", "ms", SAME).measured(last, short),
     ]
+
+
+def suspend(node: Node, numbers: range) -> None:
+    def one(number: int) -> None:
+        if number % 100 == 0:
+            say(f"suspended {number} of {node.rig.options.suspended}")
+        Guest.create(node).do("suspend")
+
+    # Each waits for the link about half of the time.
+    pool = ThreadPoolExecutor(2 * cores())
+    try:
+        list(pool.map(one, numbers))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def status(node: Node) -> dict[str, int]:
