@@ -22,7 +22,7 @@ AGAINST_RESTIC = Row("storing_restic", "ms", {"at_least": 2})
 
 def measure(rig: Rig) -> list[Row]:
     mib = rig.options.state
-    shape = {"memory_mib": (mib + mib // 8 + 511) // 256 * 256}
+    shape = {"memory_mib": rig.options.guest_mib}
     ours, zstd, backups, amounts = [], [], [], []
     with scratch() as store, new_fleet(rig, f"file://{store}") as fleet, fleet.node("a") as node:
         for sample in range(rig.options.samples):

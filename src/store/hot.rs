@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use super::format::frame::FrameRef;
 use super::format::node::Entry;
 use super::format::root::{Root, Tree};
 use super::frames::Frames;
@@ -12,6 +13,7 @@ use super::tree::TreeReader;
 use super::{Image, PAGE_SIZE, PageIndex, StoreError};
 
 const MAX_PAGES: usize = (24 << 20) / PAGE_SIZE;
+const SORTED_PAGES: usize = 1024;
 
 /// A hot page outside the run costs a whole frame, so a prefetch stops here to keep a wake lazy.
 const MAX_PREFETCH_BYTES: u64 = 16 << 20;
@@ -26,9 +28,9 @@ pub fn merge(
 ) -> Vec<HotPage> {
     let mut hot = distinct(observed.iter().chain(inherited), trees);
     hot.truncate(MAX_PAGES);
-    // Only the age of a page matters, and pages in order compress far better.
+    // A page's place in the list matters only roughly, and pages in order compress far better.
     let newest = distinct(observed, trees).len().min(MAX_PAGES);
-    hot[..newest].sort_unstable();
+    (hot[..newest].chunks_mut(SORTED_PAGES)).for_each(<[_]>::sort_unstable);
     hot
 }
 
@@ -68,17 +70,26 @@ pub fn entries(
 
 /// Fetches the runs and the tail, then the hot pages that have changed or joined the list since.
 pub fn prefetch(frames: &Frames, root: &Root) -> Result<(), StoreError> {
-    let mut seen: HashSet<_> =
-        (root.hot_runs.iter().flatten().chain(&root.tail).copied()).collect();
-    frames.prefetch_urgently(seen.iter().copied())?;
+    let (mut seen, mut bytes) = (HashSet::new(), 0);
+    let mut fetch = |wanted: Vec<FrameRef>| {
+        let absent = (wanted.into_iter())
+            .filter(|frame| seen.insert(*frame) && !frames.is_local(*frame))
+            .take_while(|frame| {
+                bytes += u64::from(frame.len);
+                bytes <= MAX_PREFETCH_BYTES
+            });
+        frames.prefetch_urgently(absent)
+    };
+    // A run ends with its nodes.
+    let runs = [&root.tail].into_iter().chain(&root.hot_runs);
+    fetch(runs.flat_map(|run| run.iter().rev().copied()).collect())?;
     let packs = &root.packs;
     let entries = entries(TreeReader { frames, packs }, root, &root.hot)?;
-    let mut bytes: u64 = seen.iter().map(|frame| u64::from(frame.len)).sum();
-    let rest = (entries.into_iter().flatten().flat_map(Entry::frames))
-        .filter(|frame| seen.insert(*frame) && !frames.is_local(*frame))
-        .take_while(|frame| {
-            bytes += u64::from(frame.len);
-            bytes <= MAX_PREFETCH_BYTES
-        });
-    frames.prefetch_urgently(rest)
+    fetch(
+        entries
+            .into_iter()
+            .flatten()
+            .flat_map(Entry::frames)
+            .collect(),
+    )
 }

@@ -94,7 +94,7 @@ impl Volumes {
             return volume;
         }
         let volume = Arc::new(self.serve(Content::Memory(snapshot.clone())));
-        if snapshot.meta().tenant.is_empty() {
+        if is_shared(snapshot) {
             memory.recent.push_front(volume.clone());
             memory.recent.truncate(RECENT_MEMORY_FILES);
         }
@@ -120,6 +120,10 @@ impl Volumes {
     }
 }
 
+fn is_shared(snapshot: &Snapshot) -> bool {
+    snapshot.meta().tenant.is_empty()
+}
+
 fn detach(mount_point: &Path) {
     while umount2(mount_point, MntFlags::MNT_DETACH).is_ok() {}
 }
@@ -141,6 +145,11 @@ impl Volume {
     /// The pages that were read first, in order: what a resume needs.
     pub fn first_reads(&self) -> Vec<(Image, PageIndex)> {
         self.served.first_reads()
+    }
+
+    /// Whether it is the memory of a template that all tenants' VMs read.
+    pub fn is_shared(&self) -> bool {
+        matches!(&self.served.content, Content::Memory(snapshot) if is_shared(snapshot))
     }
 
     /// Why a read last failed, or why one is waiting.

@@ -9,6 +9,8 @@ use std::collections::{BTreeSet, HashSet};
 use crate::store::{Page, PageIndex};
 
 const MOST_PAGES: usize = 4096;
+/// The bookkeeping of about 24 GiB. A workload's sparse array could otherwise add millions.
+const MOST_FRESH: usize = 128 << 10;
 /// A page with no more words than this that are not zero is a small table, or costs nothing.
 const SPARSE_WORDS: usize = 64;
 /// The kernel's objects have at least one pointer for so many words that are not zero.
@@ -24,7 +26,9 @@ pub struct KernelPages {
 
 impl KernelPages {
     pub fn note(&mut self, pages: impl IntoIterator<Item = PageIndex>) {
-        self.fresh.extend(pages.into_iter().map(|page| page.0));
+        let room = MOST_FRESH.saturating_sub(self.fresh.len());
+        self.fresh
+            .extend(pages.into_iter().take(room).map(|page| page.0));
     }
 
     /// The latest changes come first, and of those the ends of each stretch. A long stretch is the

@@ -16,7 +16,7 @@ use crate::store::{Image, Page, PageIndex, Snapshot};
 use crate::units::MIB;
 use crate::vault::Contents;
 use crate::vmm::PageSink;
-use crate::volume::{Claim, Disk, Frozen, PageFile};
+use crate::volume::{Claim, Disk, Frozen, PageFile, Volume};
 
 /// Less than this frees too little to be worth a root in the bucket.
 pub const WORTH_SPILLING: u64 = MIB;
@@ -131,10 +131,12 @@ impl Machine {
                 .iter()
                 .map(in_memory),
         );
+        // Other tenants' reads must not decide what this one stores.
+        let own = self.on.volumes().filter(|volume| !volume.is_shared());
         Contents {
             device_state: capture.device_state,
             warm,
-            hot: self.hot_pages(),
+            hot: own.flat_map(Volume::first_reads).collect(),
             gather_hot: purpose == Purpose::Wake,
             ..self.changes(capture.disk)
         }

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -54,8 +55,8 @@ impl Machine {
         snapshot: Arc<Snapshot>,
     ) -> Result<Self, Failure> {
         let hot = snapshot.clone();
-        let fetching = blocking(move || hot.prefetch_hot());
-        let loading = async {
+        let mut fetching = pin!(blocking(move || hot.prefetch_hot()));
+        let load = || async {
             let memory = host.volumes.memory(&snapshot);
             let on = Footing::new(host, shape, snapshot.clone(), Some(memory.clone())).await?;
             let loading = async {
@@ -63,10 +64,25 @@ impl Machine {
                     .restore(on.spec(), memory.path(), &snapshot.device_state())
                     .await?)
             };
-            Ok((on.within_deadline(loading).await?, on))
+            Ok::<_, Failure>((on.within_deadline(loading).await?, on))
         };
-        // In this order, so that the hypervisor's first reads wait for the fetch and do not repeat it.
-        let ((), (vm, on)) = tokio::try_join!(biased; fetching, loading)?;
+        let mut loading = pin!(load());
+        let (vm, on) = tokio::select! {
+            // So that the hypervisor's first reads wait for the fetch, and do not repeat it.
+            biased;
+            fetched = &mut fetching => {
+                fetched?;
+                loading.await?
+            }
+            loaded = &mut loading => {
+                fetching.await?;
+                match loaded {
+                    Ok(loaded) => loaded,
+                    // Its time may have run out while it waited for that fetch.
+                    Err(_) => load().await?,
+                }
+            }
+        };
         Self::new(vm, hypervisor, on, author.clone())
             .assign(author)
             .await

@@ -111,8 +111,8 @@ fn hot_pages_with_no_run_are_prefetched_up_to_a_bound() {
     });
     let (node, snapshot) = on_fresh_node(&test, &written.unwrap().snapshot);
     let mut first = hot_pages(8192, 6144);
-    first.sort_unstable();
-    assert_eq!(snapshot.version().contents.hot, first);
+    first.chunks_mut(1024).for_each(<[_]>::sort_unstable);
+    assert!(snapshot.version().contents.hot == first);
 
     let (_, fetched) = fetches(&node, || snapshot.prefetch_hot().unwrap());
     assert!(fetched < 17 * MIB);

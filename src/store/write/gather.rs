@@ -46,28 +46,24 @@ pub fn gather(
     let (kept, stays) = keep(&base.hot_runs, (0..hot.len()).map(unchanged));
 
     let moving: Vec<_> = (0..hot.len()).filter(|&at| !stays[at]).collect();
-    let mut buffer = vec![0; moving.len() * PAGE_SIZE];
-    let (pages, _) = buffer.as_chunks_mut();
-    let mut stored = Vec::new();
-    for (&at, page) in moving.iter().zip(pages.iter_mut()) {
-        match change_of(&hot[at]) {
-            Some(change) => change.read(&[hot[at].1], std::slice::from_mut(page))?,
-            None => stored.extend(entries[at].map(|entry| (entry, page))),
-        }
-    }
-    // In stored order, so that each frame is fetched and decompressed once.
-    stored.sort_by_key(|(entry, _)| entry.base.unwrap_or(entry.at).frame);
-    for batch in stored.chunks_mut(BATCH) {
-        let frames = batch.iter().flat_map(|(entry, _)| entry.frames());
-        reader.frames.prefetch(frames)?;
-        for (entry, page) in batch {
-            reader.page(*entry, page)?;
-        }
-    }
-    let incoming: Vec<_> = pages.iter().map(|page| Incoming::new(page, None)).collect();
     packer.begin_run(moving.len() * PAGE_SIZE)?;
-    for (at, entry) in moving.into_iter().zip(copy(packer, &incoming)?) {
-        entries[at] = entry;
+    let mut buffer = vec![0; moving.len().min(BATCH) * PAGE_SIZE];
+    for batch in moving.chunks(BATCH) {
+        let pages = &mut buffer.as_chunks_mut().0[..batch.len()];
+        let stored = batch.iter().filter(|&&at| change_of(&hot[at]).is_none());
+        let stored = stored.filter_map(|&at| entries[at]);
+        reader.frames.prefetch(stored.flat_map(Entry::frames))?;
+        for (&at, page) in batch.iter().zip(pages.iter_mut()) {
+            match (change_of(&hot[at]), entries[at]) {
+                (Some(change), _) => change.read(&[hot[at].1], std::slice::from_mut(page))?,
+                (None, Some(entry)) => reader.page(entry, page)?,
+                (None, None) => page.fill(0),
+            }
+        }
+        let incoming: Vec<_> = pages.iter().map(|page| Incoming::new(page, None)).collect();
+        for (&at, entry) in batch.iter().zip(copy(packer, &incoming)?) {
+            entries[at] = entry;
+        }
     }
     Ok(Gathered { entries, kept })
 }
