@@ -28,7 +28,7 @@ pub struct Report {
     /// How many the catalog holds afterwards.
     pub sandboxes: usize,
     pub snapshots: usize,
-    /// How many rows of either were added, changed or removed.
+    /// How many rows of either were added, changed or removed, but for tombstones whose roots are gone.
     pub changed: usize,
     pub losses: Vec<Loss>,
 }
@@ -100,9 +100,7 @@ pub fn plan(
         .values()
         .filter(|row| row.deleted_at.is_none())
         .count();
-    report.changed = restoration.sandboxes.len()
-        + restoration.snapshots.len()
-        + restoration.dropped_snapshots.len();
+    report.changed += restoration.sandboxes.len() + restoration.snapshots.len();
     (restoration, report)
 }
 
@@ -270,6 +268,7 @@ impl Planner<'_> {
             // A tombstone matters for as long as there is a root to revive.
             let Some(root) = root.filter(|_| flaw.is_none() || row.deleted_at.is_some()) else {
                 self.restoration.dropped_snapshots.extend(own.map(|_| id));
+                self.report.changed += usize::from(own.is_some_and(|own| own.deleted_at.is_none()));
                 continue;
             };
             row.root = root.listed.id;

@@ -27,6 +27,7 @@ struct World {
 struct Planned {
     restoration: Restoration,
     losses: Vec<String>,
+    changed: usize,
 }
 
 fn new_root() -> RootId {
@@ -156,6 +157,7 @@ impl World {
         Planned {
             restoration,
             losses,
+            changed: report.changed,
         }
     }
 }
@@ -328,6 +330,24 @@ fn a_backup_does_not_revive_a_snapshot_whose_shared_root_outlasted_its_tombstone
     world.back_up(&[original, sharing.clone()]);
     world.note(&[]).complete = true;
     assert_eq!(world.plan().restoration.snapshots, [tombstone(&sharing)]);
+}
+
+#[test]
+fn dropping_the_tombstone_of_a_collected_snapshot_counts_as_no_change() {
+    let mut world = World::new();
+    let head = world.save(1, 1);
+    (world.sandbox.head, world.sandbox.generation) = (Some(head.id), 2);
+    let rootless = SnapshotRow {
+        id: SnapshotId::generate(),
+        root: new_root(),
+        ..head.clone()
+    };
+    for (row, changed) in [(tombstone(&rootless), 0), (rootless.clone(), 1)] {
+        world.back_up(&[head.clone(), row]);
+        let planned = world.plan();
+        assert_eq!(planned.restoration.dropped_snapshots, [rootless.id]);
+        assert_eq!(planned.changed, changed);
+    }
 }
 
 #[test]
