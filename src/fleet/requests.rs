@@ -46,7 +46,7 @@ pub enum PeerRequest {
     },
     /// It is to bring the network log up to date, for all or for one tenant.
     FlushNetworkLog { tenant: Option<TenantId> },
-    /// It is to bring a snapshot into its cache.
+    /// It is to bring a snapshot into its cache, and answers whether that has ended.
     Prefetch { snapshot: SnapshotId },
     /// It is to run a build that the catalog has given it.
     Build { id: BuildId, login: Option<Login> },
@@ -77,7 +77,7 @@ impl Fleet {
                 self.host.egress.reconsider(Some(tenant), sandbox).await?
             }
             PeerRequest::FlushNetworkLog { tenant } => self.host.egress.flush(tenant).await?,
-            PeerRequest::Prefetch { snapshot } => self.prefetch(snapshot).await?,
+            PeerRequest::Prefetch { snapshot } => return Ok(json!(self.prefetch(snapshot).await?)),
             PeerRequest::Build { id, login } => self.begin_build(id, login),
             PeerRequest::Tidy => self.host.vault.tidy().await?,
             PeerRequest::Gauge { sandbox } => return Ok(json!(self.gauge_here(sandbox).await?)),
@@ -100,17 +100,16 @@ impl Fleet {
             .await
     }
 
-    async fn prefetch(&self, snapshot: SnapshotId) -> Result<(), Failure> {
+    async fn prefetch(&self, snapshot: SnapshotId) -> Result<bool, Failure> {
         let snapshot = self.host.vault.open_snapshot(snapshot).await?;
         let fetching = blocking(move || {
             Priority::Checkpoint.apply(|| {
-                snapshot.prefetch_all(Image::Memory, PREFETCH_BYTES)?;
-                snapshot.prefetch_hot()
+                snapshot.prefetch_hot()?;
+                snapshot.prefetch_all(Image::Memory, PREFETCH_BYTES)
             })
         });
-        tokio::time::timeout(PREFETCH_FOR, fetching)
-            .await
-            .unwrap_or(Ok(()))
+        let fetched = tokio::time::timeout(PREFETCH_FOR, fetching).await;
+        Ok(fetched.ok().transpose()?.is_some())
     }
 
     /// Has every node tidy its pins now. One that does not merely keeps some garbage for longer.

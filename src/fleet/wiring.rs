@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use serde::de::IgnoredAny;
 
 use super::admission::Admission;
 use super::notes::NoteKeeper;
@@ -84,12 +83,9 @@ impl Surroundings for Wiring {
         self.placement.unplace(node, sandbox).await;
     }
 
-    async fn prefetch(&self, node: &str, snapshot: SnapshotId) -> Result<(), Failure> {
+    async fn prefetch(&self, node: &str, snapshot: SnapshotId) -> Result<bool, Failure> {
         let request = PeerRequest::Prefetch { snapshot };
-        self.peers
-            .ask::<IgnoredAny>(node, &request, 2 * PREFETCH_FOR)
-            .await
-            .map(drop)
+        self.peers.ask(node, &request, 2 * PREFETCH_FOR).await
     }
 
     async fn keep_notes(&self) {

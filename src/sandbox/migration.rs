@@ -115,7 +115,7 @@ impl Task {
         moved.map(|()| Progress::Requeued)
     }
 
-    /// Checkpoints for the target to fetch, until a round is small or no smaller than the one before.
+    /// Checkpoints for the target to fetch, until it has a round that is small or no smaller than the one before.
     async fn copy_ahead(
         &mut self,
         record: &Sandbox,
@@ -134,10 +134,11 @@ impl Task {
                 .await?;
             let fetching = node.surroundings.prefetch(target, snapshot.id);
             let fetched = node.draining.run_until_cancelled(fetching).await;
-            fetched
+            let fetched = fetched
                 .ok_or_else(|| Code::ServiceUnavailable.because("its node is shutting down"))??;
             // The target's first fetch may be long, however little the round added.
             let settled = round > 1
+                && fetched
                 && (snapshot.added_bytes <= SMALL_ROUND || snapshot.added_bytes >= last_bytes);
             if settled || record.state == State::Paused {
                 break;

@@ -72,8 +72,8 @@ pub trait Surroundings: Send + Sync {
     /// Frees what [`Self::place`] set aside.
     async fn unplace(&self, node: &str, sandbox: SandboxId);
 
-    /// Has `node` bring a snapshot into its cache.
-    async fn prefetch(&self, node: &str, snapshot: SnapshotId) -> Result<(), Failure>;
+    /// Has `node` bring a snapshot into its cache. Says no if it is still at it.
+    async fn prefetch(&self, node: &str, snapshot: SnapshotId) -> Result<bool, Failure>;
 
     /// Tells the bucket of changes that no root shows, so that a recovery keeps them.
     async fn keep_notes(&self);
