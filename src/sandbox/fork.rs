@@ -58,7 +58,14 @@ impl Task {
             return Ok((self.stored(snapshot).await?, creates));
         }
         let snapshot = match from {
-            ForkPoint::Now => self.save(parent, Saving::new(SnapshotReason::Fork)).await?,
+            ForkPoint::Now => {
+                let saving = Saving {
+                    // Each copy would otherwise write the same files, into memory and disk of its own.
+                    sync: copies.len() > 1,
+                    ..Saving::new(SnapshotReason::Fork)
+                };
+                self.save(parent, saving).await?
+            }
             ForkPoint::Head => self.head(parent).await?,
             ForkPoint::Snapshot(id) => SnapshotRecord {
                 added_bytes: 0,

@@ -25,6 +25,8 @@ pub(super) struct Saving<'a> {
     pub reason: SnapshotReason,
     pub label: Option<&'a str>,
     pub departure: Option<Departure>,
+    /// Whether a running guest first writes its files to its disk.
+    pub sync: bool,
 }
 
 impl Saving<'_> {
@@ -35,16 +37,14 @@ impl Saving<'_> {
             reason,
             label: None,
             departure: None,
+            sync: !is_awaited(reason),
         }
     }
+}
 
-    /// Somebody waits for a fork or a migration, and hardly for the files in its snapshot.
-    fn wants_sync(&self) -> bool {
-        !matches!(
-            self.reason,
-            SnapshotReason::Fork | SnapshotReason::Migration
-        )
-    }
+/// Somebody waits for a fork or a migration, and hardly for the files in its snapshot.
+fn is_awaited(reason: SnapshotReason) -> bool {
+    matches!(reason, SnapshotReason::Fork | SnapshotReason::Migration)
 }
 
 impl Task {
@@ -167,9 +167,7 @@ impl Task {
         machine.make_room_to_capture().await?;
         let began = Instant::now();
         // Even if it is paused: a resume that was given up on may have taken effect since.
-        machine
-            .settle(running && saving.wants_sync(), leaving)
-            .await?;
+        machine.settle(running && saving.sync, leaving).await?;
         let (at, synced, fingerprint) = (
             Timestamp::now(),
             machine.is_synced(),
@@ -190,6 +188,7 @@ impl Task {
             let machine = &mut self.live()?.machine;
             let contents = Contents {
                 urgent: leaving,
+                awaited: is_awaited(saving.reason),
                 ..machine.contents(capture?, purpose)
             };
             let (author, spilled_bytes) = (machine.author().clone(), machine.spilled_bytes());

@@ -33,18 +33,21 @@ struct Joining {
     /// Frames this close are fetched together, with what lies between them.
     gap: u64,
     longest: u64,
+    /// How many requests are under way at once.
+    parallel: usize,
 }
 
 const THRIFTY: Joining = Joining {
     gap: 16 << 10,
     longest: 16 << 20,
+    parallel: 16,
 };
-/// A new connection starts slowly, so a few at once are done sooner than one.
+/// A new connection starts slowly, so many at once are done sooner than one.
 const HURRIED: Joining = Joining {
     gap: 64 << 10,
-    longest: 1 << 20,
+    longest: 640 << 10,
+    parallel: 32,
 };
-const PARALLEL_REQUESTS: usize = 16;
 
 /// The fetch of one frame.
 struct Flight {
@@ -198,6 +201,7 @@ impl Frames {
             }
         }
         METRICS.cache_misses.inc();
+        tracing::debug!(pack = %frame.pack, frame.offset, "a frame is fetched alone");
         let sealed = self.bucket.get_range(object, frame.range()).wait()?;
         let decoded = self.decode(&sealer, frame, &sealed)?;
         self.cache.put(&[frame], &sealed);
@@ -230,7 +234,7 @@ impl Frames {
             )
         });
         let mut pending: VecDeque<(_, Pending<Bytes>)> =
-            requests.by_ref().take(PARALLEL_REQUESTS).collect();
+            requests.by_ref().take(joining.parallel).collect();
         while let Some((span, request)) = pending.pop_front() {
             let bytes = request.wait()?;
             pending.extend(requests.next());

@@ -26,11 +26,12 @@ pub fn merge(
     inherited: &[HotPage],
     trees: &BTreeMap<Image, Tree>,
 ) -> Vec<HotPage> {
-    let mut hot = distinct(observed.iter().chain(inherited), trees);
-    hot.truncate(MAX_PAGES);
+    let mut newest = distinct(observed, trees);
+    newest.truncate(MAX_PAGES);
     // A page's place in the list matters only roughly, and pages in order compress far better.
-    let newest = distinct(observed, trees).len().min(MAX_PAGES);
-    (hot[..newest].chunks_mut(SORTED_PAGES)).for_each(<[_]>::sort_unstable);
+    (newest.chunks_mut(SORTED_PAGES)).for_each(<[_]>::sort_unstable);
+    let mut hot = distinct(newest.iter().chain(inherited), trees);
+    hot.truncate(MAX_PAGES);
     hot
 }
 

@@ -150,7 +150,7 @@ impl Snapshot {
         hot::prefetch(&version.frames, &version.contents)
     }
 
-    /// Brings the image into the cache from its start, until `limit_bytes` have been fetched.
+    /// Brings the image into the cache from its start, until `limit_bytes` of it are there.
     pub fn prefetch_all(&self, image: Image, limit_bytes: u64) -> Result<(), StoreError> {
         self.version().prefetch_all(image, limit_bytes)
     }
@@ -199,7 +199,7 @@ impl Version {
         let (mut seen, mut wanted) = (HashSet::new(), Vec::new());
         self.reader().walk(self.tree(image)?, &mut |_, entry| {
             for frame in entry.frames() {
-                if budget > 0 && seen.insert(frame) && !self.frames.is_local(frame) {
+                if budget > 0 && seen.insert(frame) {
                     budget = budget.saturating_sub(frame.len.into());
                     wanted.push(frame);
                 }
@@ -262,8 +262,8 @@ impl Version {
         Ok(())
     }
 
-    /// If a read must go to the bucket anyway, fetches its frames, those around them and the next
-    /// `window` bytes at once.
+    /// If a read must go to the bucket anyway, fetches with its frames the next `window` bytes or,
+    /// if it has earned none, the frames around them.
     fn fetch_together(
         &self,
         image: Image,
@@ -277,7 +277,8 @@ impl Version {
             return Ok(());
         }
         let (tree, page) = (self.tree(image)?, PageIndex::containing(read.start));
-        tracing::debug!(%image, page = page.0, "a read waits for the bucket");
+        let (pack, offset) = (needed[0].pack, needed[0].offset);
+        tracing::debug!(%image, page = page.0, %pack, offset, "a read waits for the bucket");
         let more = match window {
             0 => around::frames(self.reader(), tree, page, &needed),
             _ => self.frames_in(tree, read.end..read.end + window),

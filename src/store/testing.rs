@@ -65,6 +65,7 @@ impl TestStore {
             hot: &[],
             gather_hot: false,
             warm: &[],
+            hurried: false,
             hints: &[],
         }
     }

@@ -6,9 +6,10 @@
 use std::sync::Arc;
 
 use super::StoreError;
-use super::format::frame::{Frame, FrameRef, Location, apply_patch};
+use super::format::frame::{Frame, FrameRef, Location};
 use super::format::node::{Entry, FANOUT, FANOUT_BITS, Node};
 use super::format::object::{Header, Object};
+use super::format::patch;
 use super::format::root::{PackTable, Tree};
 use super::format::wire::{Malformed, narrow};
 use super::frames::Frames;
@@ -121,16 +122,16 @@ impl TreeReader<'_> {
     }
 
     pub fn page(&self, entry: Entry, page: &mut Page) -> Result<(), StoreError> {
-        let plain = entry.base.unwrap_or(entry.at);
+        let plain = entry.plain_page();
         let frame = self.frame(plain.frame)?;
         let bytes = frame.page(plain.slot).map_err(within(plain.frame))?;
+        page.copy_from_slice(bytes);
         if entry.base.is_none() {
-            page.copy_from_slice(bytes);
             return Ok(());
         }
         self.frame(entry.at.frame)?
             .item(entry.at.slot)
-            .and_then(|patch| apply_patch(bytes, patch, page))
+            .and_then(|stretches| patch::apply(stretches, page))
             .map_err(within(entry.at.frame))
     }
 

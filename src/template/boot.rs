@@ -25,7 +25,8 @@ use crate::vault::{Author, Contents};
 /// Leaves the programs that most sandboxes start with in the guest's page cache, which all of them share.
 const WARM_UP: &str = "bash -lc \"python3 -c 'import json, os'\"";
 const FIRST_COMMAND: &str = "bash -lc 'env true'";
-const COMMON_USE: &str = "bash -lc 'echo; python3 -c pass'";
+/// A shell that ends with a program would become it, and never run its own exit.
+const COMMON_USE: &str = "bash -lc 'python3 -c pass; echo'";
 const COMMAND_DEADLINE: Duration = Duration::from_secs(180);
 const ASK_EVERY: Duration = Duration::from_secs(1);
 
@@ -184,11 +185,12 @@ impl Templates {
                 kin: booting.kin,
                 ..machine.contents(capture, Purpose::Keep)
             };
-            host.vault.write_interim(author, contents).await
+            let warm = contents.warm.clone();
+            Ok::<_, Failure>((host.vault.write_interim(author, contents).await?, warm))
         };
         let (saved, spilled_bytes) = (saving.await, machine.spilled_bytes());
         machine.stop().await;
-        let booted = saved?;
+        let (booted, warm) = saved?;
 
         let mut trial = self
             .rehearse(release, author, shape, booted.snapshot.clone())
@@ -207,6 +209,7 @@ impl Templates {
             device_state: booted.snapshot.device_state(),
             base: Some(booted.snapshot),
             hot: hot?,
+            warm,
             gather_hot,
             sequence: 2,
             attributes,

@@ -44,6 +44,8 @@ pub struct Contents {
     pub kin: Vec<PackId>,
     /// Whether a guest stands still until it is written.
     pub urgent: bool,
+    /// Whether a guest is to start from it at once.
+    pub awaited: bool,
     pub sequence: u64,
     /// Says what the root is to anyone who has the bucket but no catalog.
     pub attributes: serde_json::Value,
@@ -149,6 +151,7 @@ impl Vault {
                 hot: &contents.hot,
                 gather_hot: contents.gather_hot,
                 warm: &contents.warm,
+                hurried: contents.urgent || contents.awaited,
                 hints: &hints,
             };
             let priority = if contents.urgent {

@@ -11,6 +11,7 @@ mod page_set;
 mod scrub;
 mod served;
 mod space;
+mod striped;
 #[cfg(test)]
 mod tests;
 
@@ -25,6 +26,7 @@ use parking_lot::Mutex;
 pub use disk::{Disk, Frozen};
 pub use page_file::PageFile;
 pub use space::{Claim, NoRoom, Space};
+pub use striped::StripedPages;
 
 use crate::store::{Image, PageIndex, RootId, Snapshot, StoreError};
 use scrub::Sink;

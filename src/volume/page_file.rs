@@ -78,10 +78,10 @@ impl PageFile {
         Ok(())
     }
 
-    /// Starts an empty file with `bytes` of zeros.
-    pub fn put_zeros(&self, bytes: u64) {
+    /// Adds `len` pages of zeros, none of which may be here yet.
+    pub fn put_zeros(&self, first: PageIndex, len: usize) {
         let mut held = self.held.write();
-        for page in 0..PageIndex::containing(bytes).0 {
+        for page in (first.0..).take(len) {
             held.pages.insert(PageIndex(page));
         }
     }

@@ -223,6 +223,13 @@ fn strangers_wake_a_public_sandbox_keep_it_in_use_and_take_nothing_from_its_tena
         later.info()["state"] == "suspended"
     });
     sockets.iter_mut().for_each(echoes);
+    let head = later.info();
+    let head = head.text("snapshot_id");
+    for (flag, public) in [("", true), (" --public-ports=false", false)] {
+        let copy = at(&front, &format!("create --snapshot {head}{flag}")).prints();
+        let copy = Sandbox::new(&front.api, &copy);
+        assert_eq!(copy.info()["public_ports"], public);
+    }
 
     admin("/host:freeze", json!({})).json(200);
     sockets.iter_mut().for_each(is_cut);

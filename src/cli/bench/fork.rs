@@ -22,7 +22,7 @@ pub async fn measure(run: &Run<'_>, workload: Workload) -> Result<Row> {
     let tenant = run.tenant().await?;
     let parent = Guest::working(run, &tenant, workload).await?;
     tenant.save(parent.id, "checkpoint").await?;
-    // A checkpoint has the guest sync and a fork does not, so neither is left anything to sync.
+    // A fork into one does not have the guest sync as a checkpoint does, so neither is left anything to sync.
     let step = async || {
         parent.small_step().await?;
         tenant.exec(parent.id, &["sync"]).await

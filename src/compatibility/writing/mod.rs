@@ -1,7 +1,8 @@
 //! Writes the fixture of the format version that this build stores.
 //!
 //! It plays a short life of a fleet through the real vault, catalog and collector, so that every kind
-//! of object, every encoding and nearly every table has an example.
+//! of object, run and patch, and nearly every table, has an example. `store::format` pins the rarer
+//! spellings of a location.
 
 mod builds;
 mod logs;

@@ -60,6 +60,10 @@ impl Writer<'_> {
         self.share(&guest, patched).await;
         // Most hot pages stay in the run that has them, so the next root names two.
         guest.images.fill(Image::Memory, [1001, 2000], 11);
+        // These become patches in the new run, against that one and the template's.
+        for (at, changed) in [(3, 200..201), (5, 300..500), (6, 4090..4096), (1005, 1..2)] {
+            guest.images.pages(Image::Memory).get_mut(&at).unwrap()[changed].fill(0xee);
+        }
         guest.hot = [2000, 1001].map(|at| (Image::Memory, PageIndex(at))).into();
         self.save(&mut guest, Full, Suspend).await;
         self.note().await;
@@ -106,6 +110,8 @@ impl Writer<'_> {
         let pages = guest.images.pages(Image::Memory);
         for (_, page) in pages.range_mut(PATCHED) {
             page[usize::from(round) * 64..][..8].fill(round);
+            page[1000..1150].fill(round);
+            page[PAGE_SIZE - 1] ^= round;
         }
         pages.remove(&u64::from(10 + round));
         let record = self.save(guest, Full, Rolling).await;

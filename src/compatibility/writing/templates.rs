@@ -71,9 +71,9 @@ impl Writer<'_> {
         images.device_state = b"the devices after a boot".into();
         self.expect(format!("boot of {}", release.name), &images);
         Contents {
-            hot: [4096, 3, 100]
+            hot: ([4096, 100].into_iter().chain(0..20))
                 .map(|at| (Image::Memory, PageIndex(at)))
-                .into(),
+                .collect(),
             gather_hot: release.owner.is_none(),
             sequence: 2,
             attributes: boot_attributes(release),

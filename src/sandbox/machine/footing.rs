@@ -16,7 +16,7 @@ use crate::sandbox::host::Host;
 use crate::store::Snapshot;
 use crate::units::MIB;
 use crate::vmm::VmSpec;
-use crate::volume::{Disk, PageFile, Volume};
+use crate::volume::{Disk, StripedPages, Volume};
 
 /// Covers an emulated boot on a busy host.
 const START_DEADLINE: Duration = Duration::from_secs(180);
@@ -46,7 +46,7 @@ impl Footing {
             u64::from(shape.disk_mib) * MIB,
             space.clone(),
         ));
-        let captured = Arc::new(PageFile::new(space.clone()));
+        let captured = Arc::new(StripedPages::new(space));
         let run_dir = host.vms_dir.join(uuid::Uuid::now_v7().to_string());
         std::fs::create_dir(&run_dir).map_err(|error| local("make the VM's folder", &error))?;
         Ok(Self {
@@ -57,7 +57,7 @@ impl Footing {
             unsaved: Arc::new(Unsaved {
                 disk,
                 memory: captured,
-                kernel_pages: Default::default(),
+                warm: Default::default(),
             }),
             memory,
             run_dir,

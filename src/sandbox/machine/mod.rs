@@ -2,9 +2,9 @@
 
 mod brake;
 mod footing;
-mod kernel_pages;
 mod save;
 mod start;
+mod warm_pages;
 
 use std::sync::Arc;
 use std::time::Duration;

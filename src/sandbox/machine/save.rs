@@ -6,17 +6,16 @@
 use std::io;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use serde_json::json;
 
 use super::Machine;
-use super::kernel_pages::{KernelPages, looks_like_the_kernels};
+use super::warm_pages::WarmPages;
 use crate::failure::{Code, Failure};
 use crate::store::{Image, Page, PageIndex, Snapshot};
 use crate::units::MIB;
 use crate::vault::Contents;
 use crate::vmm::PageSink;
-use crate::volume::{Claim, Disk, Frozen, PageFile, Volume};
+use crate::volume::{Claim, Disk, Frozen, StripedPages, Volume};
 
 /// Less than this frees too little to be worth a root in the bucket.
 pub const WORTH_SPILLING: u64 = MIB;
@@ -33,8 +32,8 @@ pub enum Purpose {
 /// What only this node has.
 pub struct Unsaved {
     pub(super) disk: Arc<Disk>,
-    pub(super) memory: Arc<PageFile>,
-    pub(super) kernel_pages: Mutex<KernelPages>,
+    pub(super) memory: Arc<StripedPages>,
+    pub(super) warm: WarmPages,
 }
 
 impl Unsaved {
@@ -45,10 +44,7 @@ impl Unsaved {
 
 impl PageSink for Unsaved {
     fn put(&self, first: PageIndex, pages: &[Page]) -> io::Result<()> {
-        let numbered = (first.0..).map(PageIndex).zip(pages);
-        let kernels = numbered.filter(|(_, page)| looks_like_the_kernels(page));
-        let kernels: Vec<_> = kernels.map(|(index, _)| index).collect();
-        self.kernel_pages.lock().note(kernels);
+        self.warm.note(first, pages);
         self.memory.put(first, pages, Claim::Capture)
     }
 }
@@ -121,21 +117,12 @@ impl Machine {
 
     /// What to write for a capture. Once that is committed, pass it to [`Self::committed`].
     pub fn contents(&mut self, capture: Capture, purpose: Purpose) -> Contents {
-        let in_memory = |page: &PageIndex| (Image::Memory, *page);
-        let warm = Vec::from_iter(
-            self.on
-                .unsaved
-                .kernel_pages
-                .lock()
-                .rank()
-                .iter()
-                .map(in_memory),
-        );
+        let warm = self.on.unsaved.warm.rank().into_iter();
         // Other tenants' reads must not decide what this one stores.
         let own = self.on.volumes().filter(|volume| !volume.is_shared());
         Contents {
             device_state: capture.device_state,
-            warm,
+            warm: warm.map(|page| (Image::Memory, page)).collect(),
             hot: own.flat_map(Volume::first_reads).collect(),
             gather_hot: purpose == Purpose::Wake,
             ..self.changes(capture.disk)

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use crate::keys::KeyId;
-use crate::store::format::frame::Location;
+use crate::store::format::frame::{Effort, Location};
 use crate::store::format::node::Entry;
 use crate::store::format::pack::{FrameKind, PackInfo};
 use crate::store::format::root::Run;
@@ -40,12 +40,12 @@ impl<'a> Outputs<'a> {
     ) -> Result<Self, StoreError> {
         let mut runs = BTreeMap::new();
         for (pack, place) in moving {
-            let mut packer = Packer::new(store, next, key)?;
+            let mut packer = Packer::new(store, next, key, Effort::Thorough)?;
             packer.begin_run(0)?;
             runs.insert(pack, (place, packer));
             next = next.next();
         }
-        let cold = Packer::new(store, next, key)?;
+        let cold = Packer::new(store, next, key, Effort::Thorough)?;
         let pages = PageWriter::new(store, reader, [key; 2]);
         Ok(Self { cold, pages, runs })
     }

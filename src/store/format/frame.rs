@@ -1,4 +1,4 @@
-//! Frames, the unit of compression and transfer, and patches, which frames may hold.
+//! Frames, the unit of compression and transfer.
 //!
 //! A frame is a list of items: pages, patches, tree nodes or a pack's index.
 
@@ -6,14 +6,17 @@ use std::ops::Range;
 
 use parking_lot::Mutex;
 use zstd::bulk::{Compressor, Decompressor};
-use zstd::zstd_safe::DCtx;
 
 use super::wire::{Malformed, Reader, put_count};
-use crate::store::{PAGE_SIZE, PackId, Page};
+use crate::store::{PackId, Page};
 
-const LEVEL: i32 = 3;
-/// On a frame of pages this takes a quarter less time, for under 2% more bytes.
-const PAGES_LEVEL: i32 = 2;
+/// How hard to compress, as a level of zstd.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effort {
+    Quick = 2,
+    /// About three times the work, for 7% fewer bytes.
+    Thorough = 6,
+}
 
 /// No frame or root is larger than this once decompressed.
 pub const MAX_PLAIN_LEN: usize = 256 << 20;
@@ -55,7 +58,7 @@ pub struct Frame {
 
 impl Frame {
     /// The compressed form of `items`, ready to be sealed.
-    pub fn encode(items: &[&[u8]]) -> Vec<u8> {
+    pub fn encode(items: &[&[u8]], effort: Effort) -> Vec<u8> {
         let mut body = Vec::with_capacity(items.iter().map(|item| item.len() + 4).sum());
         put_count(&mut body, items.len());
         for item in items {
@@ -64,9 +67,7 @@ impl Frame {
         for item in items {
             body.extend_from_slice(item);
         }
-        let of_pages = items.iter().all(|item| item.len() == PAGE_SIZE);
-        let level = if of_pages { PAGES_LEVEL } else { LEVEL };
-        with_compressor(level, |zstd| zstd.compress(&body).expect(NO_MEMORY))
+        compress(&body, effort)
     }
 
     pub fn decode(compressed: &[u8]) -> Result<Self, Malformed> {
@@ -99,8 +100,13 @@ impl Frame {
     }
 }
 
-pub fn compress(plain: &[u8]) -> Vec<u8> {
-    with_compressor(LEVEL, |zstd| zstd.compress(plain).expect(NO_MEMORY))
+pub fn compress(plain: &[u8], effort: Effort) -> Vec<u8> {
+    let idle = COMPRESSORS.lock().pop();
+    let mut zstd = idle.unwrap_or_else(|| Compressor::new(0).expect(NO_MEMORY));
+    zstd.set_compression_level(effort as i32).expect(NO_MEMORY);
+    let compressed = zstd.compress(plain).expect(NO_MEMORY);
+    COMPRESSORS.lock().push(zstd);
+    compressed
 }
 
 pub fn decompress(compressed: &[u8]) -> Result<Vec<u8>, Malformed> {
@@ -111,36 +117,7 @@ pub fn decompress(compressed: &[u8]) -> Result<Vec<u8>, Malformed> {
     plain.map_err(|_| Malformed("a frame is not valid zstd"))
 }
 
-fn with_compressor(level: i32, work: impl FnOnce(&mut Compressor<'static>) -> Vec<u8>) -> Vec<u8> {
-    let idle = COMPRESSORS.lock().pop();
-    let mut zstd = idle.unwrap_or_else(|| Compressor::new(level).expect(NO_MEMORY));
-    zstd.set_compression_level(level).expect(NO_MEMORY);
-    let compressed = work(&mut zstd);
-    COMPRESSORS.lock().push(zstd);
-    compressed
-}
-
 pub fn drop_contexts() {
     COMPRESSORS.lock().clear();
     DECOMPRESSORS.lock().clear();
-}
-
-/// Compresses `page` against `base`.
-///
-/// The base is a prefix and not a dictionary, which zstd would parse if a guest began the page
-/// with a dictionary's magic number.
-pub fn make_patch(base: &Page, page: &Page) -> Vec<u8> {
-    with_compressor(LEVEL, |zstd| {
-        zstd.compress_with_prefix(page, base).expect(NO_MEMORY)
-    })
-}
-
-pub fn apply_patch(base: &Page, patch: &[u8], page: &mut Page) -> Result<(), Malformed> {
-    // A context borrows its prefix for life, so a shared one cannot serve.
-    let mut zstd = DCtx::try_create().expect(NO_MEMORY);
-    let len = (zstd.ref_prefix(base)).and_then(|_| zstd.decompress(&mut page[..], patch));
-    match len {
-        Ok(PAGE_SIZE) => Ok(()),
-        _ => Err(Malformed("a patch does not yield a page")),
-    }
 }

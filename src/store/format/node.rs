@@ -3,8 +3,8 @@
 //! Nodes are small because a checkpoint rewrites one for nearly every page that it changes.
 
 use super::frame::{FrameRef, Location};
-use super::wire::{Malformed, Reader, narrow, put_count, put_number};
-use crate::store::PackId;
+use super::locations::Table;
+use super::wire::{Malformed, Reader, narrow};
 
 pub const FANOUT: usize = 1 << FANOUT_BITS;
 pub const FANOUT_BITS: u32 = 6;
@@ -24,6 +24,16 @@ pub struct Entry {
 impl Entry {
     pub fn plain(at: Location) -> Self {
         Self { at, base: None }
+    }
+
+    pub fn patched(at: Location, base: Location) -> Self {
+        let base = Some(base);
+        Self { at, base }
+    }
+
+    /// The page itself, or the one that it patches.
+    pub fn plain_page(self) -> Location {
+        self.base.unwrap_or(self.at)
     }
 
     /// The frames that reading this entry needs.
@@ -49,7 +59,7 @@ impl Node {
     pub const EMPTY: Self = Self([None; FANOUT]);
 
     pub fn encode(&self) -> Vec<u8> {
-        let (mut out, mut packs) = (Vec::new(), Vec::new());
+        let (mut out, mut table) = (Vec::new(), Table::default());
         for run in self.0.chunk_by(|a, b| a.map(Entry::successor) == *b) {
             let kind = match run[0] {
                 None => EMPTY,
@@ -58,9 +68,9 @@ impl Node {
             };
             out.push(narrow(kind * FANOUT + run.len() - 1));
             if let Some(entry) = run[0] {
-                put_location(&mut out, &mut packs, entry.at);
+                table.put(&mut out, entry.at, narrow(run.len()));
                 if let Some(base) = entry.base {
-                    put_location(&mut out, &mut packs, base);
+                    table.put(&mut out, base, narrow(run.len()));
                 }
             }
         }
@@ -68,18 +78,16 @@ impl Node {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
-        let (mut reader, mut packs) = (Reader(bytes), Vec::new());
+        let (mut reader, mut table) = (Reader(bytes), Table::default());
         let mut node = Self::EMPTY;
         let mut rest = &mut node.0[..];
         while !rest.is_empty() {
             let tag = usize::from(reader.byte()?);
+            let mut location = || table.read(&mut reader, narrow(tag % FANOUT + 1));
             let mut next = match tag / FANOUT {
                 EMPTY => None,
-                PLAIN => Some(Entry::plain(location(&mut reader, &mut packs)?)),
-                PATCHED => Some(Entry {
-                    at: location(&mut reader, &mut packs)?,
-                    base: Some(location(&mut reader, &mut packs)?),
-                }),
+                PLAIN => Some(Entry::plain(location()?)),
+                PATCHED => Some(Entry::patched(location()?, location()?)),
                 _ => return Err(Malformed("a node has a run of an unknown kind")),
             };
             let run = rest.split_off_mut(..=tag % FANOUT);
@@ -92,32 +100,47 @@ impl Node {
     }
 }
 
-/// `packs` lists those spelled out so far; each is then named by its position.
-pub fn put_location(out: &mut Vec<u8>, packs: &mut Vec<PackId>, location: Location) {
-    let FrameRef { pack, offset, len } = location.frame;
-    let known = packs.iter().position(|known| *known == pack);
-    put_count(out, known.unwrap_or(packs.len()));
-    if known.is_none() {
-        out.extend_from_slice(&pack.0);
-        packs.push(pack);
-    }
-    put_number(out, offset.into());
-    put_number(out, len.into());
-    put_number(out, location.slot.into());
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::PackId;
 
-pub fn location(reader: &mut Reader<'_>, packs: &mut Vec<PackId>) -> Result<Location, Malformed> {
-    let position: usize = reader.number()?;
-    if position == packs.len() {
-        packs.push(PackId(reader.array()?));
+    /// These bytes are format version 1, and must never change.
+    #[test]
+    fn every_form_of_location_is_as_the_specification_has_it() {
+        let bytes = [
+            &[0x41, 0, 0][..],
+            &[1; 20],
+            &[37, 0xac, 2, 6],
+            &[0x81, 0, 1],
+            &[2; 20],
+            &[0xc9, 1, 40, 0, 2, 0],
+            &[0x80, 0, 1, 0, 41, 0, 3, 0],
+            &[0x40, 3, 2],
+            &[0],
+            &[0x40, 3, 0],
+            &[0x40, 0, 0, 0, 7, 0],
+            &[54],
+        ];
+        let at = |pack, offset, len, slot| {
+            let pack = PackId([pack; 20]);
+            let frame = FrameRef { pack, offset, len };
+            Location { frame, slot }
+        };
+        let page = |slot| at(1, 36, 300, slot);
+        let mut node = Node::EMPTY;
+        node.0[..9].copy_from_slice(&[
+            Some(Entry::plain(page(5))),
+            Some(Entry::plain(page(6))),
+            Some(Entry::patched(at(2, 200, 40, 0), page(7))),
+            Some(Entry::patched(at(2, 200, 40, 1), page(8))),
+            Some(Entry::patched(at(2, 240, 41, 0), page(9))),
+            Some(Entry::plain(page(1))),
+            None,
+            Some(Entry::plain(page(2))),
+            Some(Entry::plain(at(1, 336, 7, 0))),
+        ]);
+        assert_eq!(Node::decode(&bytes.concat()).unwrap(), node);
+        assert_eq!(node.encode(), bytes.concat());
     }
-    let pack = packs.get(position);
-    Ok(Location {
-        frame: FrameRef {
-            pack: *pack.ok_or(Malformed("a location names an unknown pack"))?,
-            offset: reader.number()?,
-            len: reader.number()?,
-        },
-        slot: reader.number()?,
-    })
 }

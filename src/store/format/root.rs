@@ -5,8 +5,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::frame::{self, FrameRef, Location};
-use super::node::{FANOUT_BITS, location, put_location};
+use super::frame::{self, Effort, FrameRef, Location};
+use super::locations::Table;
+use super::node::FANOUT_BITS;
 use super::object::{HEADER_LEN, Sealer};
 use super::pack::{PREAMBLE_LEN, PackInfo};
 use super::wire::{Malformed, Reader, put_blob, put_count, put_number};
@@ -134,7 +135,10 @@ impl Root {
 
     pub fn seal(&self, sealer: &Sealer) -> Vec<u8> {
         let mut object = sealer.header.as_bytes().to_vec();
-        sealer.append(&mut object, &frame::compress(&self.encode()));
+        sealer.append(
+            &mut object,
+            &frame::compress(&self.encode(), Effort::Thorough),
+        );
         object
     }
 
@@ -164,7 +168,7 @@ impl Root {
             put_number(&mut out, pack.references);
         }
 
-        let mut spelled = Vec::new();
+        let mut table = Table::default();
         put_count(&mut out, self.trees.len());
         for (image, tree) in &self.trees {
             put_number(&mut out, *image as u64);
@@ -172,7 +176,7 @@ impl Root {
             put_number(&mut out, tree.stored_pages);
             out.push(tree.top.is_some().into());
             if let Some(top) = tree.top {
-                put_location(&mut out, &mut spelled, top);
+                table.put(&mut out, top, 1);
             }
         }
 
@@ -195,7 +199,7 @@ impl Root {
 
     fn decode(body: &[u8]) -> Result<Self, Malformed> {
         let reader = &mut Reader(body);
-        let mut spelled = Vec::new();
+        let mut table = Table::default();
         let Preface { meta, replaces } = serde_json::from_slice(reader.blob()?)
             .map_err(|_| Malformed("its metadata lacks a field"))?;
         let replaces: Result<_, _> = replaces.iter().map(|id| id.parse()).collect();
@@ -204,7 +208,7 @@ impl Root {
             replaces: replaces.map_err(|_| Malformed("what it replaces is not a root"))?,
             parent: optional(reader, |reader| reader.array().map(RootId))?,
             packs: reader.list(needed_pack)?,
-            trees: reader.list(|reader| tree(reader, &mut spelled))?,
+            trees: reader.list(|reader| tree(reader, &mut table))?,
             hot: hot_list(reader)?,
             hot_runs: reader.list(run)?,
             tail: run(reader)?,
@@ -228,12 +232,12 @@ fn needed_pack(reader: &mut Reader<'_>) -> Result<(PackId, NeededPack), Malforme
     Ok((id, NeededPack { info, references }))
 }
 
-fn tree(reader: &mut Reader<'_>, spelled: &mut Vec<PackId>) -> Result<(Image, Tree), Malformed> {
+fn tree(reader: &mut Reader<'_>, table: &mut Table) -> Result<(Image, Tree), Malformed> {
     let image = Image::from_code(reader.number()?)?;
     let tree = Tree {
         len: reader.number()?,
         stored_pages: reader.number()?,
-        top: optional(reader, |reader| location(reader, spelled))?,
+        top: optional(reader, |reader| table.read(reader, 1))?,
     };
     if tree.len > MAX_IMAGE_LEN {
         return Err(Malformed("an image is too long"));

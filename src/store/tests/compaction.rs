@@ -147,6 +147,35 @@ fn a_replacement_still_wakes_with_one_request() {
 }
 
 #[test]
+fn patches_against_a_hot_run_survive_a_rewrite_with_or_without_the_root_before() {
+    let (test, mut bytes) = (TestStore::new(), noise(1, MIB));
+    let hot = Vec::from_iter((0..64).map(|page| (Image::Memory, PageIndex(page))));
+    let suspend = |base: Option<&Snapshot>, pages: &Pages| {
+        let written = test.store.write(Draft {
+            hot: &hot,
+            gather_hot: true,
+            ..test.draft(base, &[pages.change(Image::Memory, MIB as u64)])
+        });
+        written.unwrap()
+    };
+    let first = suspend(None, &Pages::of(&bytes)).snapshot;
+    let second = suspend(Some(&first), &edit(&mut bytes, 10..30, 0));
+    assert!(second.added_bytes < PAGE_SIZE as u64, "{second:?}");
+    for roots in [&[&*first, &second.snapshot][..], &[&second.snapshot]] {
+        let replacements = compact(&test, roots).replacements;
+        let replacement = replacements
+            .iter()
+            .find(|one| one.old == second.snapshot.root());
+        let node = test.fresh_node();
+        let snapshot = node.open_snapshot(replacement.unwrap().new).unwrap();
+        snapshot.prefetch_hot().unwrap();
+        let read_hot = || (0..64).for_each(|page| drop(read_page(&snapshot, page)));
+        assert_eq!(fetches(&node, read_hot), (0, 0));
+        assert!(read_all(&snapshot, Image::Memory).unwrap() == bytes);
+    }
+}
+
+#[test]
 fn a_damaged_pack_stops_a_rewrite_before_any_root_is_written() {
     let test = TestStore::new();
     let snapshot = test.write(None, &[(Image::Disk, &noise(1, MIB))]).snapshot;

@@ -25,7 +25,7 @@ fn a_gathered_hot_list_takes_one_request_and_a_later_checkpoint_adds_few() {
     let (test, mut bytes) = (TestStore::new(), noise(1, 16 * MIB));
     let base = test.write(None, &[(Image::Memory, &bytes)]).snapshot;
     let suspended = test.store.write(Draft {
-        hot: &hot_pages(4096, 200),
+        hot: &hot_pages(4096, 150),
         gather_hot: true,
         ..test.draft(Some(&base), &[])
     });
@@ -34,12 +34,12 @@ fn a_gathered_hot_list_takes_one_request_and_a_later_checkpoint_adds_few() {
         let (node, snapshot) = on_fresh_node(&test, snapshot);
         let prefetched = fetches(&node, || snapshot.prefetch_hot().unwrap());
         let read_hot = || {
-            for page in scattered(4096, 200) {
+            for page in scattered(4096, 150) {
                 assert!(read_page(&snapshot, page) == page_of(bytes, page));
             }
         };
         assert_eq!(fetches(&node, read_hot), (0, 0));
-        assert!(prefetched.1 < 230 * PAGE_SIZE, "{prefetched:?}");
+        assert!(prefetched.1 < 180 * PAGE_SIZE, "{prefetched:?}");
         prefetched.0
     };
     assert_eq!(wake(&suspended, &bytes), 1);
@@ -51,16 +51,22 @@ fn a_gathered_hot_list_takes_one_request_and_a_later_checkpoint_adds_few() {
 }
 
 #[test]
-fn a_suspend_uploads_only_the_hot_pages_that_changed_and_its_runs_stay_few() {
+fn a_suspend_uploads_only_what_changed_in_the_hot_pages_and_its_runs_stay_few() {
     let (test, mut bytes) = (TestStore::new(), noise(1, 16 * MIB));
     let (hot, len) = (hot_pages(4096, 200), bytes.len() as u64);
     let mut head = test.write(None, &[(Image::Memory, &bytes)]).snapshot;
     for round in 0..8 {
-        let edited = edit(
-            &mut bytes,
-            scattered(4096, 200).skip(round * 20).take(30),
-            round,
-        );
+        let mut changing = scattered(4096, 200).skip(round * 20).take(30);
+        // From the third round on, some change beyond patching.
+        let rewritten: Vec<_> = (changing.by_ref())
+            .take(if round < 2 { 0 } else { 20 })
+            .collect();
+        let mut edited = edit(&mut bytes, changing, round);
+        for page in rewritten {
+            let (new, start) = (noise(page + 2, PAGE_SIZE), usize::try_from(page).unwrap());
+            bytes[start * PAGE_SIZE..][..PAGE_SIZE].copy_from_slice(&new);
+            edited.0.insert(page, new);
+        }
         let written = test.store.write(Draft {
             hot: &hot,
             gather_hot: true,
@@ -68,7 +74,7 @@ fn a_suspend_uploads_only_the_hot_pages_that_changed_and_its_runs_stay_few() {
         });
         let written = written.unwrap();
         if round == 1 {
-            assert!(written.added_bytes < 40 * PAGE_SIZE as u64, "{written:?}");
+            assert!(written.added_bytes < 3 * PAGE_SIZE as u64, "{written:?}");
         }
         head = written.snapshot;
         let (node, snapshot) = on_fresh_node(&test, &head);
@@ -78,8 +84,34 @@ fn a_suspend_uploads_only_the_hot_pages_that_changed_and_its_runs_stay_few() {
                 assert!(read_page(&snapshot, page) == page_of(&bytes, page));
             }
         });
-        assert!(requests <= 3, "{requests} in round {round}");
+        assert!(requests <= 4, "{requests} in round {round}");
+        assert!(snapshot.version().contents.hot_runs.len() <= 3);
     }
+}
+
+#[test]
+fn a_run_whose_pages_have_all_been_rewritten_or_zeroed_is_given_up() {
+    let (test, hot) = (TestStore::new(), hot_pages(64, 64));
+    let suspend = |base: Option<&Snapshot>, bytes: &[u8]| {
+        let written = test.store.write(Draft {
+            hot: &hot,
+            gather_hot: true,
+            ..test.draft(base, &[Pages::of(bytes).change(Image::Memory, MIB as u64)])
+        });
+        written.unwrap()
+    };
+    // A patch could turn the first of these pages into zeros.
+    let sparse = [&[1][..], &[0; PAGE_SIZE - 1], &noise(1, MIB - PAGE_SIZE)].concat();
+    let first = suspend(None, &sparse).snapshot;
+    let mut bytes = sparse.clone();
+    bytes[..PAGE_SIZE].fill(0);
+    let second = suspend(Some(&first), &bytes);
+    assert_eq!(second.logical_bytes, (MIB - PAGE_SIZE) as u64);
+    assert_eq!(second.snapshot.version().contents.hot_runs.len(), 2);
+
+    bytes[..64 * PAGE_SIZE].copy_from_slice(&noise(2, 64 * PAGE_SIZE));
+    let third = suspend(Some(&first), &bytes).snapshot;
+    assert_eq!(third.version().contents.hot_runs.len(), 1);
 }
 
 #[test]

@@ -56,6 +56,10 @@ fn step() -> impl Strategy<Value = Step> {
     let growth = prop_oneof![12 => Just(0), 8 => 0..100 * PAGE_SIZE, 1 => Just(4100 * PAGE_SIZE)];
     let edits = prop::collection::vec((any::<Index>(), edit), 0..12);
     let hot = prop::collection::vec((image(), (0..150_u64).prop_map(PageIndex)), 0..30);
+    // Only a run that is well used is kept, and patched against.
+    let dense = |image| (0..100).map(move |page| (image, PageIndex(page)));
+    let dense = Vec::from_iter(dense(Image::Memory).chain(dense(Image::Disk)));
+    let hot = prop_oneof![hot, Just(dense)];
     let choices = any::<(Index, bool, bool)>();
     (image(), growth, edits, hot, choices).prop_map(
         |(image, growth, edits, hot, (parent, gather_hot, on_fresh_node))| Step {

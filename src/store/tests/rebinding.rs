@@ -79,6 +79,7 @@ fn a_whole_image_is_prefetched_in_few_requests_up_to_a_limit() {
     let prefetch = |limit| fetches(&node, || snapshot.prefetch_all(Image::Disk, limit).unwrap());
     let (requests, fetched) = prefetch(MIB as u64);
     assert!(requests <= 3 && (MIB..MIB + MIB / 8).contains(&fetched));
+    assert_eq!(prefetch(MIB as u64), (0, 0));
     assert_eq!(prefetch(u64::MAX).0, 1);
     let read = || assert!(read_all(&snapshot, Image::Disk).unwrap() == bytes);
     assert_eq!(fetches(&node, read), (0, 0));

@@ -197,14 +197,34 @@ fn a_patch_is_always_against_a_plain_page() {
 }
 
 #[test]
-fn a_page_that_looks_like_a_zstd_dictionary_can_be_patched() {
-    let (test, mut bytes) = (TestStore::new(), noise(1, PAGE_SIZE));
-    bytes[..4].copy_from_slice(&0xEC30_A437_u32.to_le_bytes());
-    let base = test.write(None, &[(Image::Memory, &bytes)]).snapshot;
-    bytes[2000] ^= 1;
-    let written = test.write(Some(&base), &[(Image::Memory, &bytes)]);
-    assert!(written.added_bytes < 1024);
-    assert!(read_page(&written.snapshot, 0) == bytes);
+fn a_page_that_returns_to_its_base_needs_no_patch() {
+    let (test, bytes) = (TestStore::new(), noise(1, PAGE_SIZE));
+    let base = test.write(None, &[(Image::Memory, &bytes)]);
+    let mut edited = bytes.clone();
+    edited[2000] ^= 1;
+    let patched = test.write(Some(&base.snapshot), &[(Image::Memory, &edited)]);
+    assert!(patched.added_bytes < 1024);
+    assert!(read_page(&patched.snapshot, 0) == edited);
+    // Now only the patched entry leads to the base.
+    test.store.forget_packs(&[base.new_packs[0].0]);
+    let back = test.write(Some(&patched.snapshot), &[(Image::Memory, &bytes)]);
+    assert!(back.added_bytes < 1024);
+    assert!(read_page(&back.snapshot, 0) == bytes);
+}
+
+#[test]
+fn a_write_that_is_hurried_is_compressed_less() {
+    let text = include_bytes!("writing.rs");
+    let pages = Pages::of(text);
+    let added = [false, true].map(|hurried| {
+        let test = TestStore::new();
+        let written = test.store.write(Draft {
+            hurried,
+            ..test.draft(None, &[pages.change(Image::Disk, text.len() as u64)])
+        });
+        written.unwrap().added_bytes
+    });
+    assert!(added[0] < added[1], "{added:?}");
 }
 
 #[test]

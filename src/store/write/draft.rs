@@ -39,6 +39,8 @@ pub struct Draft<'a> {
     pub gather_hot: bool,
     /// Pages that are only guessed to be needed. They are gathered too, but not inherited.
     pub warm: &'a [(Image, PageIndex)],
+    /// Whether its time matters more than a few percent of its bytes.
+    pub hurried: bool,
     /// The tenant's recent packs, most promising first, which a large write deduplicates against.
     pub hints: &'a [PackId],
 }

@@ -17,6 +17,7 @@ pub use indexes::{load_packs, read_index};
 pub use packer::Packer;
 pub use pages::{Incoming, PageWriter, copy};
 
+use super::format::frame::Effort;
 use super::format::node::Entry;
 use super::format::object::{Header, Object};
 use super::format::root::{NeededPack, Root, Run, Tree};
@@ -29,6 +30,9 @@ use nodes::{References, TreeWriter};
 use pages::GRAIN;
 
 const BATCH_PAGES: usize = 2048;
+
+/// Thorough compression of more would cost a checkpoint over a second of CPU.
+const MOST_THOROUGH_PAGES: usize = (128 << 20) / PAGE_SIZE;
 
 /// Leaves are stored this many at a time, so that they compress and travel together.
 const BATCH_LEAVES: usize = 1024;
@@ -45,6 +49,10 @@ pub fn write(store: &Store, draft: Draft<'_>) -> Result<Written, StoreError> {
     let changed = plan.changes.values().map(|change| change.pages.len()).sum();
     indexes::load(store, &base.packs, draft.hints, keys, changed)?;
 
+    let effort = match draft.hurried || changed > MOST_THOROUGH_PAGES {
+        true => Effort::Quick,
+        false => Effort::Thorough,
+    };
     let (id, first_pack) = draft.upload.attempt();
     let reader = TreeReader {
         frames: &store.frames,
@@ -53,7 +61,7 @@ pub fn write(store: &Store, draft: Draft<'_>) -> Result<Written, StoreError> {
     let mut writer = Writer {
         base,
         reader,
-        packer: Packer::new(store, first_pack, draft.key)?,
+        packer: Packer::new(store, first_pack, draft.key, effort)?,
         pages: PageWriter::new(store, reader, keys),
         references: References::inherit(&base.packs),
         runs: base.hot_runs.clone(),

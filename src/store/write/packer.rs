@@ -1,17 +1,17 @@
 //! Turns items into frames, and frames into uploaded packs.
 //!
-//! One pack is filled while the one before it uploads, which bounds a write's memory.
+//! One pack is filled while the one before it is uploaded and cached, which bounds a write's memory.
 
-use std::mem;
 use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::{mem, panic};
 
 use bytes::Bytes;
 
 use crate::keys::{KeyId, SEAL_OVERHEAD};
 use crate::parallel;
-use crate::store::bucket::Pending;
 use crate::store::dedup::IndexedPack;
-use crate::store::format::frame::{Frame, FrameRef, Location};
+use crate::store::format::frame::{Effort, Frame, FrameRef, Location};
 use crate::store::format::object::{Header, Object, Sealer};
 use crate::store::format::pack::{FrameKind, PREAMBLE_LEN, PackIndex, PackInfo, PageHash};
 use crate::store::format::root::Run;
@@ -72,7 +72,7 @@ impl OpenPack {
     fn close(mut self) -> (IndexedPack, Bytes) {
         let info = PackInfo {
             header: self.sealer.header,
-            index: self.append(&Frame::encode(&[&self.index.encode()])),
+            index: self.append(&Frame::encode(&[&self.index.encode()], Effort::Quick)),
         };
         self.bytes[..PREAMBLE_LEN].copy_from_slice(&info.preamble());
         let index = self.index;
@@ -82,8 +82,9 @@ impl OpenPack {
 
 pub struct Packer<'a> {
     store: &'a Store,
+    effort: Effort,
     open: OpenPack,
-    uploading: Option<(Pending<()>, Arc<IndexedPack>, Bytes)>,
+    uploading: Option<JoinHandle<Result<(), StoreError>>>,
     /// The frames of the hot run, once it has begun.
     run: Option<Run>,
     closed: Vec<PackInfo>,
@@ -92,9 +93,15 @@ pub struct Packer<'a> {
 }
 
 impl<'a> Packer<'a> {
-    pub fn new(store: &'a Store, first: PackId, key: KeyId) -> Result<Self, StoreError> {
+    pub fn new(
+        store: &'a Store,
+        first: PackId,
+        key: KeyId,
+        effort: Effort,
+    ) -> Result<Self, StoreError> {
         Ok(Self {
             store,
+            effort,
             open: OpenPack::new(store, first, key)?,
             uploading: None,
             run: None,
@@ -110,8 +117,8 @@ impl<'a> Packer<'a> {
         items: &[&[u8]],
         mut hashes: &[PageHash],
     ) -> Result<Vec<Location>, StoreError> {
-        let mut groups = group(kind, items);
-        let frames = parallel::map(&mut groups, 4, |group| Frame::encode(group));
+        let (mut groups, effort) = (group(kind, items), self.effort);
+        let frames = parallel::map(&mut groups, 4, |group| Frame::encode(group, effort));
         let mut locations = Vec::with_capacity(items.len());
         for (group, compressed) in groups.into_iter().zip(frames) {
             let full = self.open.bytes.len() + compressed.len() > PACK_BYTES
@@ -179,19 +186,21 @@ impl<'a> Packer<'a> {
         let upload = self.store.bucket.put(object, bytes.clone());
         self.closed.push(pack.info);
         self.unclaimed.push(pack.clone());
-        self.uploading = Some((upload, pack, bytes));
-        Ok(())
-    }
-
-    fn finish_upload(&mut self) -> Result<(), StoreError> {
-        if let Some((upload, pack, bytes)) = self.uploading.take() {
+        let cache = self.store.cache.clone();
+        self.uploading = Some(thread::spawn(move || {
             // Only afterwards, or retries during an outage would flush the cache when it is
             // needed most.
             upload.wait()?;
             let frames: Vec<_> = pack.index.frames().chain([pack.info.index]).collect();
-            self.store.cache.put(&frames, &bytes[PREAMBLE_LEN..]);
-        }
+            cache.put(&frames, &bytes[PREAMBLE_LEN..]);
+            Ok(())
+        }));
         Ok(())
+    }
+
+    fn finish_upload(&mut self) -> Result<(), StoreError> {
+        let ended = self.uploading.take().map_or(Ok(Ok(())), JoinHandle::join);
+        ended.unwrap_or_else(|panic| panic::resume_unwind(panic))
     }
 }
 
@@ -199,8 +208,8 @@ impl<'a> Packer<'a> {
 /// they filled a store that shares the node's disk.
 impl Drop for Packer<'_> {
     fn drop(&mut self) {
-        if let Some((upload, ..)) = self.uploading.take() {
-            let _ = upload.wait();
+        if let Some(upload) = self.uploading.take() {
+            let _ = upload.join();
         }
         if !self.closed.is_empty() && self.store.bucket.directory().is_some() {
             let packs = self

@@ -8,9 +8,10 @@ use super::packer::Packer;
 use crate::keys::KeyId;
 use crate::parallel;
 use crate::store::dedup::Dedup;
-use crate::store::format::frame::{Location, compress, make_patch};
+use crate::store::format::frame::{Effort, Location, compress};
 use crate::store::format::node::Entry;
 use crate::store::format::pack::{FrameKind, PackInfo, PageHash, hash_page};
+use crate::store::format::patch;
 use crate::store::tree::TreeReader;
 use crate::store::{PAGE_SIZE, PackId, Page, Store, StoreError};
 
@@ -18,7 +19,7 @@ use crate::store::{PAGE_SIZE, PackId, Page, Store, StoreError};
 pub const GRAIN: usize = 64;
 
 /// A patch this small is taken without seeing how well the page compresses alone.
-const TINY_PATCH: usize = 96;
+const TINY_PATCH: usize = 192;
 
 static ZERO: Page = [0; PAGE_SIZE];
 
@@ -151,40 +152,39 @@ fn first_or_repeat(firsts: &mut HashMap<PageHash, usize>, hash: PageHash, positi
 }
 
 /// Improves `form` by looking at the page's earlier version.
-///
-/// That is done only if the version is at hand: fetching a frame to save part of a page would
-/// lose. One that cannot be read is simply not used.
-fn refine(base: TreeReader<'_>, page: &Incoming<'_>, form: &mut Form) {
+fn refine(reader: TreeReader<'_>, page: &Incoming<'_>, form: &mut Form) {
     let Some(old) = page.old.filter(|_| page.hash.is_some()) else {
         return;
     };
-    if matches!(form, Form::Settled(found) if *found == page.old) || !base.is_local(old) {
-        return;
-    }
-    let mut earlier = [0; PAGE_SIZE];
-    if base.page(old, &mut earlier).is_err() {
+    if matches!(form, Form::Settled(found) if *found == page.old) {
         return;
     }
     // Pointing at another copy would rewrite the leaf, and could lead out of the hot run.
-    if earlier == *page.bytes {
+    if at_hand(reader, old).is_some_and(|earlier| earlier == *page.bytes) {
         *form = Form::Settled(Some(old));
-        return;
+    } else if matches!(form, Form::Plain) {
+        let base = old.plain_page();
+        match worthwhile_patch(reader, base, page.bytes) {
+            Some(patch) if patch.is_empty() => *form = Form::Settled(Some(Entry::plain(base))),
+            Some(patch) => *form = Form::Patch(base, patch),
+            None => {}
+        }
     }
-    if !matches!(form, Form::Plain) {
-        return;
-    }
-    if let Some(plain) = old.base
-        && base.page(Entry::plain(plain), &mut earlier).is_err()
-    {
-        return;
-    }
-    // A patch costs its reader a second frame and cannot be shared, so it must save half. A page
-    // that has drifted further is stored plain, and becomes the base of its next versions.
-    let patch = make_patch(&earlier, page.bytes);
-    let saves_half = || patch.len() < PAGE_SIZE / 2 && patch.len() < compress(page.bytes).len() / 2;
-    if patch.len() <= TINY_PATCH || saves_half() {
-        *form = Form::Patch(old.base.unwrap_or(old.at), patch);
-    }
+}
+
+/// `None` for a page that has drifted far: that is stored plain, and becomes the base of its next
+/// versions. A patch is paid for again with each of them, though its frame's compression about halves it.
+pub fn worthwhile_patch(reader: TreeReader<'_>, base: Location, page: &Page) -> Option<Vec<u8>> {
+    let earlier = at_hand(reader, Entry::plain(base)).filter(|_| *page != ZERO)?;
+    patch::make(&earlier, page).filter(|patch| {
+        patch.len() <= TINY_PATCH || patch.len() < compress(page, Effort::Quick).len() * 3 / 4
+    })
+}
+
+/// Fetching a frame to save part of a page would lose. A page that cannot be read is simply not used.
+fn at_hand(reader: TreeReader<'_>, entry: Entry) -> Option<Page> {
+    let mut page = [0; PAGE_SIZE];
+    (reader.is_local(entry) && reader.page(entry, &mut page).is_ok()).then_some(page)
 }
 
 fn store(
@@ -210,10 +210,7 @@ fn store(
         entries.push(match *form {
             Form::Settled(entry) => entry,
             Form::Repeat(first) => entries[first],
-            Form::Patch(base, _) => patches.next().map(|at| Entry {
-                at,
-                base: Some(base),
-            }),
+            Form::Patch(base, _) => patches.next().map(|at| Entry::patched(at, base)),
             Form::Plain => plain.next().map(Entry::plain),
         });
     }

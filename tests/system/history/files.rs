@@ -28,6 +28,19 @@ fn reserved(node: &Node) -> u64 {
 }
 
 #[test]
+fn a_fork_into_several_finds_its_parents_files_on_the_disk() {
+    let fleet = Fleet::new();
+    let node = fleet.start("a");
+    let parent = node.create();
+    parent.sh("echo unsynced > file");
+    let forked = parent.act_with("fork", json!({"count": 2}));
+    assert_eq!(
+        fetch(&node, forked.text("snapshot_id"), "file"),
+        b"unsynced\n"
+    );
+}
+
+#[test]
 fn an_earlier_file_is_fetched_and_restored_while_a_process_keeps_rewriting_it() {
     let fleet = Fleet::new();
     let (a, b) = (fleet.start("a"), fleet.start("b"));
