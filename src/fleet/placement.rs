@@ -45,6 +45,16 @@ struct Heard {
     load: Option<Load>,
 }
 
+impl Heard {
+    /// Whether asking again would be in vain. `newest` may be of a renewal since this answer.
+    fn still_stands(&self, newest: &Load, need: &Need, now: Instant) -> bool {
+        match self.load {
+            Some(_) => now - self.at < FRESH_FOR && !fits_in(newest, need),
+            None => now - self.at < SILENT_FOR,
+        }
+    }
+}
+
 impl Placement {
     pub fn new(host: Arc<Host>, peers: Arc<Peers>, admission: Arc<Admission>) -> Self {
         Self {
@@ -71,7 +81,7 @@ impl Placement {
             let candidates = rank(&fleet, need, &self.host.node);
             let worth_asking = |node: &Node| {
                 node.name == self.host.node
-                    || !self.has_just_refused(&node.name, need)
+                    || !self.has_just_refused(node, need)
                         && (long_shots < LONG_SHOTS || fits_in(&node.load, need))
             };
             let Some(node) = candidates
@@ -200,14 +210,9 @@ impl Placement {
             .insert(node.into(), Heard { at, when, load });
     }
 
-    fn has_just_refused(&self, node: &str, need: &Need) -> bool {
-        self.heard
-            .lock()
-            .get(node)
-            .is_some_and(|heard| match &heard.load {
-                Some(load) => heard.at.elapsed() < FRESH_FOR && !fits_in(load, need),
-                None => heard.at.elapsed() < SILENT_FOR,
-            })
+    fn has_just_refused(&self, node: &Node, need: &Need) -> bool {
+        (self.heard.lock().get(&node.name))
+            .is_some_and(|heard| heard.still_stands(&node.load, need, Instant::now()))
     }
 
     fn why_none(&self, fleet: &[Node], need: &Need) -> Failure {
@@ -228,5 +233,30 @@ impl Placement {
                 Code::CapacityUnavailable.because("no node that could take it is up and uncordoned")
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::template::DEFAULT_SHAPE;
+
+    #[test]
+    fn a_refusal_stands_for_a_moment_but_not_against_news_of_room() {
+        let load = |reserved_mib| Load {
+            open: true,
+            capacity_mib: 10_000,
+            reserved_mib,
+            ..Load::default()
+        };
+        let (full, empty, at) = (load(10_000), load(0), Instant::now());
+        let need = Need::new(SandboxId::generate(), DEFAULT_SHAPE, None);
+        let when = jiff::Timestamp::UNIX_EPOCH;
+        let [refusal, silence] = [Some(full.clone()), None].map(|load| Heard { at, when, load });
+        assert!(refusal.still_stands(&full, &need, at));
+        assert!(!refusal.still_stands(&empty, &need, at));
+        assert!(!refusal.still_stands(&full, &need, at + FRESH_FOR));
+        assert!(silence.still_stands(&empty, &need, at + FRESH_FOR));
+        assert!(!silence.still_stands(&empty, &need, at + SILENT_FOR));
     }
 }
