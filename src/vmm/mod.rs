@@ -34,8 +34,10 @@ pub use limits::{Limits, memory_overhead_mib};
 pub use selection::{Choice, Hypervisors, Options, select};
 
 /// What every guest's kernel is told. The watchdog would dirty an idle guest's pages,
-/// and one huge page would fetch and dirty 2 MiB for the sake of a byte.
-const KERNEL_LINE: &str = "console=ttyS0 quiet panic=-1 nowatchdog transparent_hugepage=madvise";
+/// and one huge page would fetch and dirty 2 MiB for the sake of a byte. A CPU's list of free pages
+/// has a fixed length: one that tunes itself grows under load, and shrinks page by page when idle.
+const KERNEL_LINE: &str = "console=ttyS0 quiet panic=-1 nowatchdog transparent_hugepage=madvise \
+    sysctl.vm.percpu_pagelist_high_fraction=512";
 
 #[derive(Debug, thiserror::Error)]
 pub enum VmError {
