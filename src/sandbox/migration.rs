@@ -122,7 +122,7 @@ impl Task {
         operation: &Operation,
         target: &str,
     ) -> Result<(), Failure> {
-        let (node, mut last_bytes) = (self.node.clone(), u64::MAX);
+        let (node, mut last_bytes) = (self.node.clone(), None);
         for round in 1..=MOST_ROUNDS {
             let progress = format!("copying to node {target}, round {round}");
             node.host
@@ -136,14 +136,11 @@ impl Task {
             let fetched = node.draining.run_until_cancelled(fetching).await;
             let fetched = fetched
                 .ok_or_else(|| Code::ServiceUnavailable.because("its node is shutting down"))??;
-            // The target's first fetch may be long, however little the round added.
-            let settled = round > 1
-                && fetched
-                && (snapshot.added_bytes <= SMALL_ROUND || snapshot.added_bytes >= last_bytes);
+            let settled = fetched && is_settled(last_bytes, snapshot.added_bytes);
             if settled || record.state == State::Paused {
                 break;
             }
-            last_bytes = snapshot.added_bytes;
+            last_bytes = Some(snapshot.added_bytes);
         }
         Ok(())
     }
@@ -180,5 +177,24 @@ impl Task {
             ..Saving::new(SnapshotReason::Migration)
         };
         self.save(record, saving).await.map(drop)
+    }
+}
+
+/// Whether a round that added `bytes` leaves nothing to gain by another. The first never does:
+/// its fetch may be long, however little it added.
+fn is_settled(before: Option<u64>, bytes: u64) -> bool {
+    before.is_some_and(|before| bytes <= SMALL_ROUND || bytes >= before)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounds_go_on_while_they_are_large_and_shrinking() {
+        assert!(!is_settled(None, 0));
+        assert!(!is_settled(Some(100 * MIB), 99 * MIB));
+        assert!(is_settled(Some(100 * MIB), 100 * MIB));
+        assert!(is_settled(Some(100 * MIB), SMALL_ROUND));
     }
 }
