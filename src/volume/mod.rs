@@ -26,7 +26,7 @@ use parking_lot::Mutex;
 pub use disk::{Disk, Frozen};
 pub use page_file::PageFile;
 pub use space::{Claim, NoRoom, Space};
-pub use striped::StripedPages;
+pub use striped::{STRIPE_PAGES, StripedPages};
 
 use crate::store::{Image, PageIndex, RootId, Snapshot, StoreError};
 use scrub::Sink;

@@ -10,8 +10,8 @@ use super::space::{Claim, Space};
 use crate::store::{Page, PageIndex, PageSource};
 
 const FILES: usize = 4;
-/// As much as a thread of a capture takes at a time.
-const STRIPE_PAGES: usize = 8192;
+/// A capture's threads should each take so many at a time.
+pub const STRIPE_PAGES: usize = 8192;
 
 pub struct StripedPages([PageFile; FILES]);
 

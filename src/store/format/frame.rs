@@ -14,7 +14,7 @@ use crate::store::{PackId, Page};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effort {
     Quick = 2,
-    /// About three times the work, for 7% fewer bytes.
+    /// On a guest's pages, four times the work for 5 to 7% fewer bytes.
     Thorough = 6,
 }
 

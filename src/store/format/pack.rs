@@ -87,6 +87,11 @@ impl PackIndex {
         self.frames.iter().map(|indexed| indexed.frame)
     }
 
+    pub fn bytes_of(&self, kind: FrameKind) -> u64 {
+        let frames = self.frames.iter().filter(|indexed| indexed.kind == kind);
+        frames.map(|indexed| u64::from(indexed.frame.len)).sum()
+    }
+
     /// Each frame, and about what one of its items adds to the pack.
     pub fn shares(&self) -> impl Iterator<Item = (FrameRef, u64)> {
         self.frames.iter().map(|indexed| {

@@ -87,7 +87,8 @@ fn anchor(
         .flat_map(|(number, run)| run.iter().map(move |frame| (*frame, number)))
         .collect();
     let patched = pages.iter().filter_map(Wanted::stored);
-    let patched = patched.filter(|entry| entry.base.is_some());
+    let patched =
+        patched.filter(|entry| entry.base.is_some_and(|at| run_of.contains_key(&at.frame)));
     reader.frames.prefetch(patched.map(|at| at.at.frame))?;
     let priority = Priority::current();
     let tried = parallel::map(pages, GRAIN, |page| {

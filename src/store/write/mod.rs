@@ -31,8 +31,11 @@ use pages::GRAIN;
 
 const BATCH_PAGES: usize = 2048;
 
-/// Thorough compression of more would cost a checkpoint over a second of CPU.
-const MOST_THOROUGH_PAGES: usize = (128 << 20) / PAGE_SIZE;
+/// What a write compresses thoroughly, which bounds the time that this costs it. Many changed
+/// pages need no storing, so their number says little of it.
+const MOST_THOROUGH_BYTES: usize = 64 << 20;
+/// Of a larger write, those bytes would be too small a part to be worth their time.
+const MOST_THOROUGH_CHANGES: usize = (512 << 20) / PAGE_SIZE;
 
 /// Leaves are stored this many at a time, so that they compress and travel together.
 const BATCH_LEAVES: usize = 1024;
@@ -49,7 +52,7 @@ pub fn write(store: &Store, draft: Draft<'_>) -> Result<Written, StoreError> {
     let changed = plan.changes.values().map(|change| change.pages.len()).sum();
     indexes::load(store, &base.packs, draft.hints, keys, changed)?;
 
-    let effort = match draft.hurried || changed > MOST_THOROUGH_PAGES {
+    let effort = match draft.hurried || changed > MOST_THOROUGH_CHANGES {
         true => Effort::Quick,
         false => Effort::Thorough,
     };
@@ -192,6 +195,7 @@ impl<'a> Writer<'a> {
                     tree.set(page, new, &mut self.references)?;
                 }
             }
+            self.packer.hurry_after(MOST_THOROUGH_BYTES);
             if tree.edited_leaves() >= BATCH_LEAVES + hot_leaves.len() {
                 // The next batch may go on in this one's last leaf.
                 let done = |leaf| leaf < last_leaf && !hot_leaves.contains(&leaf);

@@ -83,6 +83,8 @@ impl OpenPack {
 pub struct Packer<'a> {
     store: &'a Store,
     effort: Effort,
+    /// All that has been added, before compression.
+    plain_bytes: usize,
     open: OpenPack,
     uploading: Option<JoinHandle<Result<(), StoreError>>>,
     /// The frames of the hot run, once it has begun.
@@ -102,6 +104,7 @@ impl<'a> Packer<'a> {
         Ok(Self {
             store,
             effort,
+            plain_bytes: 0,
             open: OpenPack::new(store, first, key)?,
             uploading: None,
             run: None,
@@ -119,6 +122,7 @@ impl<'a> Packer<'a> {
     ) -> Result<Vec<Location>, StoreError> {
         let (mut groups, effort) = (group(kind, items), self.effort);
         let frames = parallel::map(&mut groups, 4, |group| Frame::encode(group, effort));
+        self.plain_bytes += items.iter().map(|item| item.len()).sum::<usize>();
         let mut locations = Vec::with_capacity(items.len());
         for (group, compressed) in groups.into_iter().zip(frames) {
             let full = self.open.bytes.len() + compressed.len() > PACK_BYTES
@@ -136,6 +140,13 @@ impl<'a> Packer<'a> {
             locations.extend((0..narrow(group.len())).map(|slot| Location { frame, slot }));
         }
         Ok(locations)
+    }
+
+    /// Compresses all that follows quickly, if so many `bytes` have been added.
+    pub fn hurry_after(&mut self, bytes: usize) {
+        if self.plain_bytes >= bytes {
+            self.effort = Effort::Quick;
+        }
     }
 
     /// Keeps all that follows, about `bytes` at most, together in one pack.
@@ -180,6 +191,13 @@ impl<'a> Packer<'a> {
         let key = self.open.sealer.header.key();
         let next = OpenPack::new(self.store, self.open.id.next(), key)?;
         let (pack, bytes) = mem::replace(&mut self.open, next).close();
+        tracing::debug!(
+            pages = pack.index.bytes_of(FrameKind::Pages),
+            patches = pack.index.bytes_of(FrameKind::Patches),
+            nodes = pack.index.bytes_of(FrameKind::Nodes),
+            index = pack.info.index.len,
+            "packed"
+        );
         let pack = Arc::new(pack);
         self.finish_upload()?;
         let object = Object::Pack(pack.info.id());
@@ -240,4 +258,24 @@ fn group<'i>(kind: FrameKind, mut items: &'i [&'i [u8]]) -> Vec<&'i [&'i [u8]]> 
         items = rest;
     }
     groups
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::UploadId;
+    use crate::store::testing::TestStore;
+
+    #[test]
+    fn a_packer_compresses_less_once_it_has_had_so_many_bytes() {
+        let (test, text) = (TestStore::new(), include_bytes!("packer.rs"));
+        let (_, first) = UploadId::generate().attempt();
+        let mut packer = Packer::new(&test.store, first, test.key, Effort::Thorough).unwrap();
+        let lens = [(); 3].map(|()| {
+            let added = packer.add(FrameKind::Patches, &[text], &[]).unwrap();
+            packer.hurry_after(2 * text.len());
+            added[0].frame.len
+        });
+        assert!(lens[0] == lens[1] && lens[1] < lens[2], "{lens:?}");
+    }
 }

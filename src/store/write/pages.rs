@@ -159,12 +159,17 @@ fn refine(reader: TreeReader<'_>, page: &Incoming<'_>, form: &mut Form) {
     if matches!(form, Form::Settled(found) if *found == page.old) {
         return;
     }
+    let (base, earlier) = (old.plain_page(), at_hand(reader, old));
     // Pointing at another copy would rewrite the leaf, and could lead out of the hot run.
-    if at_hand(reader, old).is_some_and(|earlier| earlier == *page.bytes) {
+    if earlier.as_ref() == Some(page.bytes) {
         *form = Form::Settled(Some(old));
     } else if matches!(form, Form::Plain) {
-        let base = old.plain_page();
-        match worthwhile_patch(reader, base, page.bytes) {
+        let patch = match (old.base, &earlier) {
+            (None, Some(plain)) => small_patch(plain, page.bytes),
+            (None, None) => None,
+            (Some(_), _) => worthwhile_patch(reader, base, page.bytes),
+        };
+        match patch {
             Some(patch) if patch.is_empty() => *form = Form::Settled(Some(Entry::plain(base))),
             Some(patch) => *form = Form::Patch(base, patch),
             None => {}
@@ -172,11 +177,15 @@ fn refine(reader: TreeReader<'_>, page: &Incoming<'_>, form: &mut Form) {
     }
 }
 
-/// `None` for a page that has drifted far: that is stored plain, and becomes the base of its next
-/// versions. A patch is paid for again with each of them, though its frame's compression about halves it.
 pub fn worthwhile_patch(reader: TreeReader<'_>, base: Location, page: &Page) -> Option<Vec<u8>> {
     let earlier = at_hand(reader, Entry::plain(base)).filter(|_| *page != ZERO)?;
-    patch::make(&earlier, page).filter(|patch| {
+    small_patch(&earlier, page)
+}
+
+/// `None` for a page that has drifted far: that is stored plain, and becomes the base of its next
+/// versions. A patch is paid for again with each of them, though its frame's compression about halves it.
+fn small_patch(earlier: &Page, page: &Page) -> Option<Vec<u8>> {
+    patch::make(earlier, page).filter(|patch| {
         patch.len() <= TINY_PATCH || patch.len() < compress(page, Effort::Quick).len() * 3 / 4
     })
 }

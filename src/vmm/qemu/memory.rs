@@ -18,7 +18,7 @@ use crate::parallel;
 use crate::store::{PAGE_SIZE, Page, PageIndex};
 use crate::vmm::{PageSink, VmError};
 
-const PAGES_PER_SCAN: usize = 8192;
+const PAGES_PER_SCAN: usize = crate::volume::STRIPE_PAGES;
 const PAGES_PER_READ: usize = 64;
 
 /// The top byte of a pagemap entry.
