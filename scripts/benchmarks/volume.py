@@ -34,7 +34,8 @@ def measure(fleet: Fleet) -> list[Row]:
         volume = node.mount() / str(Path(f"/proc/{vm}/root/disk").stat().st_ino)
         start = fullest(folder / "plain/disk.img", mib)
         (mount := folder / "bindfs").mkdir()
-        passing = ["-f", "--multithreaded", "-o", "big_writes"]
+        # With extended attributes, which a volume lacks, each write would cost a second request.
+        passing = ["-f", "--multithreaded", "--xattr-none", "-o", "big_writes"]
         with started(["bindfs", *passing, folder / "plain", mount]) as bindfs:
             bindfs.wait_until(mount.is_mount)
             files = volume, mount / "disk.img"
