@@ -13,6 +13,9 @@ use url::Url;
 use crate::store::StoreError;
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Of a client that has no sender. A server may close an idle connection just as it is used again.
+const RETRIES: usize = 3;
+const LONGEST_REQUEST: Duration = Duration::from_secs(300);
 
 /// Each way to give credentials. The first whose variables are all set is used.
 const CREDENTIALS: [[(&str, Setting); 2]; 3] = [
@@ -141,14 +144,22 @@ fn credentials(env: Environment<'_>) -> Result<Vec<(Setting, String)>, StoreErro
 }
 
 impl S3Target {
+    /// For a sender, which bounds each request by its size, and does the retrying.
     pub fn client(&self) -> Result<AmazonS3, StoreError> {
-        // The sender bounds each request, by its size, and does the retrying.
-        let options = ClientOptions::new()
+        self.build(ClientOptions::new().with_timeout_disabled(), 0)
+    }
+
+    /// For use with no sender.
+    pub fn patient_client(&self) -> Result<AmazonS3, StoreError> {
+        self.build(ClientOptions::new().with_timeout(LONGEST_REQUEST), RETRIES)
+    }
+
+    fn build(&self, options: ClientOptions, max_retries: usize) -> Result<AmazonS3, StoreError> {
+        let options = options
             .with_allow_http(true)
-            .with_connect_timeout(CONNECT_TIMEOUT)
-            .with_timeout_disabled();
+            .with_connect_timeout(CONNECT_TIMEOUT);
         let retry = RetryConfig {
-            max_retries: 0,
+            max_retries,
             ..RetryConfig::default()
         };
         let mut builder = AmazonS3Builder::new()
@@ -182,6 +193,10 @@ impl S3Target {
 
 #[cfg(test)]
 mod tests {
+    use object_store::ObjectStoreExt;
+    use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+    use tokio::net::TcpListener;
+
     use super::*;
 
     const KEYS: [(&str, &str); 2] = [("AWS_ACCESS_KEY_ID", "a"), ("AWS_SECRET_ACCESS_KEY", "b")];
@@ -207,6 +222,36 @@ mod tests {
         for variables in [&[][..], &partial] {
             let refusal = s3(&config("s3://pages"), variables).err().unwrap();
             assert!(refusal.starts_with("no S3 credentials"));
+        }
+    }
+
+    /// Hangs up on its first request, and answers the second.
+    async fn fickle_server(listener: TcpListener) {
+        for reply in [
+            "",
+            "HTTP/1.1 200 OK\r\netag: 1\r\ncontent-length: 0\r\n\r\n",
+        ] {
+            let mut lines = BufReader::new(listener.accept().await.unwrap().0).lines();
+            while !lines.next_line().await.unwrap().unwrap().is_empty() {}
+            lines.get_mut().write_all(reply.as_bytes()).await.unwrap();
+        }
+    }
+
+    #[tokio::test]
+    async fn only_the_patient_client_asks_again_after_a_lost_connection() {
+        for (client, succeeds) in [
+            (S3Target::client as fn(&_) -> _, false),
+            (S3Target::patient_client, true),
+        ] {
+            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let config = BucketConfig {
+                s3_endpoint: Some(format!("http://{}", listener.local_addr().unwrap())),
+                ..config("s3://pages")
+            };
+            tokio::spawn(fickle_server(listener));
+            let client = client(&s3(&config, &KEYS).unwrap()).unwrap();
+            let put = client.put(&"part".into(), Vec::new().into()).await;
+            assert_eq!(put.is_ok(), succeeds, "{put:?}");
         }
     }
 

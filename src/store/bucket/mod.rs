@@ -19,6 +19,7 @@ use std::sync::{Arc, mpsc};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
+use object_store::prefix::PrefixStore;
 
 pub use check::check_bucket;
 pub use config::BucketConfig;
@@ -52,9 +53,14 @@ impl<T> Pending<T> {
 }
 
 impl BucketConfig {
-    /// A bare client, with no retries, for a place that is not a store.
+    /// A plain client, for a place that is not a store.
     pub fn objects(&self) -> Result<Arc<dyn object_store::ObjectStore>, StoreError> {
-        Ok(Backend::connect(self)?.objects)
+        let backend = Backend::connect(self)?;
+        let Some((target, _)) = backend.s3 else {
+            return Ok(backend.objects);
+        };
+        let client = target.patient_client()?;
+        Ok(Arc::new(PrefixStore::new(client, target.prefix)))
     }
 }
 
