@@ -117,12 +117,12 @@ impl Machine {
 
     /// What to write for a capture. Once that is committed, pass it to [`Self::committed`].
     pub fn contents(&mut self, capture: Capture, purpose: Purpose) -> Contents {
-        let warm = self.on.unsaved.warm.rank(self.on.shape.memory_mib);
+        let warm = self.on.unsaved.warm.rank().into_iter();
         // Other tenants' reads must not decide what this one stores.
         let own = self.on.volumes().filter(|volume| !volume.is_shared());
         Contents {
             device_state: capture.device_state,
-            warm: warm.iter().map(|page| (Image::Memory, *page)).collect(),
+            warm: warm.map(|page| (Image::Memory, page)).collect(),
             hot: own.flat_map(Volume::first_reads).collect(),
             gather_hot: purpose == Purpose::Wake,
             ..self.changes(capture.disk)

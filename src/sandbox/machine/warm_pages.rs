@@ -11,10 +11,9 @@ use parking_lot::Mutex;
 
 use crate::store::{Page, PageIndex};
 
-/// One for each MiB of memory, within these bounds: a large guest's bookkeeping would crowd out the rest.
-/// The least compress to about 2 MiB.
-const MOST_KERNEL_PAGES: (u32, u32) = (4096, 8192);
-/// These compress to about 1.5 MiB.
+/// These compress to about 2 MiB and 1.5 MiB. With twice as many of the kernel's, a large guest
+/// misses no fewer pages, and its runs outgrow what a wake prefetches.
+const MOST_KERNEL_PAGES: usize = 4096;
 const MOST_HEAP_PAGES: usize = 1536;
 /// The bookkeeping of about 24 GiB. A workload's sparse array could otherwise add millions.
 const MOST_FRESH: usize = 128 << 10;
@@ -48,10 +47,9 @@ impl WarmPages {
     }
 
     /// Call it after every capture, which is how it tells the latest changes.
-    pub fn rank(&self, memory_mib: u32) -> Vec<PageIndex> {
-        let most = memory_mib.clamp(MOST_KERNEL_PAGES.0, MOST_KERNEL_PAGES.1);
+    pub fn rank(&self) -> Vec<PageIndex> {
         let (mut kernel, mut heap) = (self.kernel.lock(), self.heap.lock());
-        [kernel.rank(most as usize), heap.rank(MOST_HEAP_PAGES)].concat()
+        [kernel.rank(MOST_KERNEL_PAGES), heap.rank(MOST_HEAP_PAGES)].concat()
     }
 }
 
@@ -145,17 +143,7 @@ mod tests {
         let random = noise(1, PAGE_SIZE).try_into().unwrap();
         let warm = WarmPages::default();
         warm.note(PageIndex(10), &[heap, random, slab, [0; PAGE_SIZE], table]);
-        assert_eq!(warm.rank(512), [12, 14, 10].map(PageIndex));
-    }
-
-    #[test]
-    fn a_larger_guest_keeps_more_of_its_kernels_pages_up_to_a_bound() {
-        let kept = [512, 6000, 65_536].map(|memory_mib| {
-            let warm = WarmPages::default();
-            warm.kernel.lock().note((0..10_000).map(PageIndex));
-            warm.rank(memory_mib).len()
-        });
-        assert_eq!(kept, [4096, 6000, 8192]);
+        assert_eq!(warm.rank(), [12, 14, 10].map(PageIndex));
     }
 
     #[test]
