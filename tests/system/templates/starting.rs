@@ -144,7 +144,8 @@ fn a_snapshot_becomes_a_template_that_outlives_it() {
     assert_eq!(deleted.status, 204);
     assert!(node.api.list("/v1/snapshots").is_empty());
     collect(&node);
-    let sandbox = create(&fleet.start("b"), "team/saved");
+    let other = fleet.start("b");
+    let sandbox = create(&other, "team/saved");
     sandbox.assert_noise("/home/user/noise", MIB);
     assert_eq!(sandbox.sh("id -un; pwd"), "user\n/home/user");
 }
