@@ -30,6 +30,7 @@ use super::format::object::Object;
 use super::{StoreError, fleet};
 use crate::ids::FleetId;
 use backend::{Backend, Page, path};
+use config::Target;
 use runner::Runner;
 use stale::{Clearing, Stale};
 
@@ -55,12 +56,10 @@ impl<T> Pending<T> {
 impl BucketConfig {
     /// A plain client, for a place that is not a store.
     pub fn objects(&self) -> Result<Arc<dyn object_store::ObjectStore>, StoreError> {
-        let backend = Backend::connect(self)?;
-        let Some((target, _)) = backend.s3 else {
-            return Ok(backend.objects);
-        };
-        let client = target.patient_client()?;
-        Ok(Arc::new(PrefixStore::new(client, target.prefix)))
+        Ok(match self.target()? {
+            Target::S3(s3) => Arc::new(PrefixStore::new(s3.patient_client()?, s3.prefix)),
+            Target::Directory(_) => Backend::connect(self)?.objects,
+        })
     }
 }
 
