@@ -48,9 +48,11 @@ struct Heard {
 impl Heard {
     /// Whether asking again would be in vain. `newest` may be of a renewal since this answer.
     fn still_stands(&self, newest: &Load, need: &Need, now: Instant) -> bool {
-        match self.load {
-            Some(_) => now - self.at < FRESH_FOR && !fits_in(newest, need),
-            None => now - self.at < SILENT_FOR,
+        let (answered, age) = (self.load.is_some(), now - self.at);
+        if answered {
+            age < FRESH_FOR && !fits_in(newest, need)
+        } else {
+            age < SILENT_FOR
         }
     }
 }
