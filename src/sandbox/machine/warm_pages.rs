@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 
 use crate::store::{Page, PageIndex};
 
-/// These compress to about 2 MiB and 1.5 MiB. With twice as many of the kernel's, a large guest
-/// misses no fewer pages, and its runs outgrow what a wake prefetches.
+/// These compress to about 2 MiB and 1.5 MiB. With twice as many of the kernel's, a large guest's
+/// runs outgrow what a wake prefetches.
 const MOST_KERNEL_PAGES: usize = 4096;
 const MOST_HEAP_PAGES: usize = 1536;
 /// The bookkeeping of about 24 GiB. A workload's sparse array could otherwise add millions.
