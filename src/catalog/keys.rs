@@ -52,7 +52,7 @@ impl Catalog {
         rows.iter().map(|row| row.text("key_id")).collect()
     }
 
-    /// Returns a number above `present` and above any before, unless a change is under way.
+    /// Returns a number above `present` and above any that may be in use, unless a change is under way.
     pub async fn begin_key_change(&self, tenant: &Tenant, present: u64) -> Result<Option<u64>> {
         let row = query(
             "INSERT INTO key_changes (tenant_id, number, begun_at) SELECT id, $2, $3 FROM tenants WHERE id = $1
@@ -73,5 +73,15 @@ impl Catalog {
             query("UPDATE key_changes SET begun_at = NULL WHERE tenant_id = $1 AND number = $2");
         let write = write.bind(tenant.id.to_string()).bind(number);
         Ok(write.execute(&self.db).await? == 1)
+    }
+
+    /// Ends a change that surely stored nothing, and gives its number back: nodes would take that for
+    /// a wrapping that they had missed. It must not be repeated, since the next change has the same number.
+    pub async fn withdraw_key_change(&self, tenant: &Tenant, number: u64) -> Result<()> {
+        let write = query(
+            "UPDATE key_changes SET begun_at = NULL, number = number - 1 WHERE tenant_id = $1 AND number = $2",
+        );
+        let write = write.bind(tenant.id.to_string()).bind(number);
+        write.execute(&self.db).await.map(drop)
     }
 }

@@ -109,9 +109,13 @@ impl Fleet {
         self.keep_notes().await;
         let store = self.host.store.clone();
         let replaced = blocking(move || store.replace_wrapping(key, &new, number)).await;
-        let in_turn = catalog
-            .insist(|| catalog.end_key_change(tenant, number))
-            .await;
+        let in_turn = if matches!(replaced, Ok(false)) {
+            let withdrawn = catalog.withdraw_key_change(tenant, number).await;
+            withdrawn.map(|()| false)
+        } else {
+            let end = || catalog.end_key_change(tenant, number);
+            catalog.insist(end).await
+        };
         // An erase that overlapped must not be undone.
         if let Ok(None) = catalog.insist(|| catalog.newest_wrapping(key)).await {
             self.forget_key(key).await?;
