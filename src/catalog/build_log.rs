@@ -19,6 +19,8 @@ words!(#[schema(as = BuildLogStream)] LogStream {
     Build = "build",
     Stdout = "stdout",
     Stderr = "stderr",
+    /// The last line, which says why the build fails. It can be read just before the build has ended.
+    Failure = "failure",
 });
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]

@@ -57,7 +57,7 @@ fn every_word_that_version_1_stores_is_known() {
     assert_knows::<NodeMode>("active cordoned draining");
     assert_knows::<BuildState>("building succeeded failed canceled");
     assert_knows::<StepState>("pending running cached succeeded failed");
-    assert_knows::<LogStream>("build stdout stderr");
+    assert_knows::<LogStream>("build stdout stderr failure");
     assert_knows::<AuditOutcome>("accepted refused failed abandoned");
     assert_knows::<Code>(
         "invalid_request unauthorized forbidden not_found conflict failed_precondition

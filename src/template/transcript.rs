@@ -91,9 +91,17 @@ impl Transcript {
 
     /// Thawbox's own words, which are never dropped.
     pub fn say(&self, text: String) {
+        self.add_own(LogStream::Build, text);
+    }
+
+    pub fn fail(&self, why: String) {
+        self.add_own(LogStream::Failure, why);
+    }
+
+    fn add_own(&self, stream: LogStream, text: String) {
         let mut own = self.0.lock();
         own.end_overflow();
-        own.push(LogStream::Build, text);
+        own.push(stream, text);
     }
 
     fn print(&self, stream: LogStream, text: String) {

@@ -154,26 +154,20 @@ async fn relay(
         let request = || log_after(client, build, after).query(&[("wait", WAIT)]);
         let BuildLog { mut data, ended } = persist(client, request).await?.fields;
         after = data.last().map_or(after, |line| line.number);
-        if !ended {
-            data.iter()
-                .try_for_each(|line| show(line, output, &print))?;
-            continue;
-        }
-        let build = persist::<Build>(client, || client.get(&route(build))).await?;
-        if let (false, Some(error)) = (output.json, &build.error) {
-            // The command's own last words say that.
-            data.pop_if(|line| line.text == error.message);
-        }
+        // The command's own last words say that.
+        data.pop_if(|line| !output.json && line.stream == "failure");
         data.iter()
             .try_for_each(|line| show(line, output, &print))?;
-        return Ok(build);
+        if ended {
+            return persist(client, || client.get(&route(build))).await;
+        }
     }
 }
 
 fn show(line: &Reply<LogLine>, output: Output, print: impl Fn(String) -> Result<()>) -> Result<()> {
     match (output.json, line.stream.as_str()) {
         (true, _) => output::line(&line.json),
-        (false, "build") => print(legible(&line.text)),
+        (false, "build" | "failure") => print(legible(&line.text)),
         // So that no program's line passes for the start of a step.
         (false, _) => print(format!("  {}", legible(&line.text))),
     }

@@ -140,28 +140,40 @@ impl Builder {
             made = Box::pin(job::run(&self.templates, &build, &recipe, login, &transcript)) => made,
         };
         drop(memory);
-        let made = made.map_err(|failure| {
-            let step = transcript.step();
-            let problem = format!(
-                "step {} ({}) failed: {failure}",
-                step.number, step.description
-            );
-            failure.code.because(problem)
-        });
-        transcript.say(match &made {
-            Ok(made) => format!(
-                "made {}@{}, which adds {}",
-                build.template,
-                made.release.digest,
-                format_size(made.added_bytes())
-            ),
-            Err(failure) => failure.message.clone(),
-        });
-        let reported = catalog.insist(|| self.report(&build, &transcript)).await;
-        let made = made?;
-        reported?;
-        let product = made.product();
-        Ok(catalog.insist(|| catalog.publish(&build, &product)).await?)
+        let outcome = match made {
+            Ok(made) => self.publish(&build, &made, &transcript).await,
+            Err(failure) => {
+                let step = transcript.step();
+                let problem = format!(
+                    "step {} ({}) failed: {failure}",
+                    step.number, step.description
+                );
+                Err(failure.code.because(problem))
+            }
+        };
+        if let Err(failure) = &outcome {
+            transcript.fail(failure.message.clone());
+            // A build that must stop is refused, and has its failure all the same.
+            let _ = catalog.insist(|| self.report(&build, &transcript)).await;
+        }
+        outcome
+    }
+
+    async fn publish(
+        &self,
+        build: &Build,
+        made: &job::Made,
+        transcript: &Transcript,
+    ) -> Result<(), Failure> {
+        transcript.say(format!(
+            "made {}@{}, which adds {}",
+            build.template,
+            made.release.digest,
+            format_size(made.added_bytes())
+        ));
+        let (catalog, product) = (self.catalog(), made.product());
+        catalog.insist(|| self.report(build, transcript)).await?;
+        Ok(catalog.insist(|| catalog.publish(build, &product)).await?)
     }
 
     async fn conclude(&self, id: BuildId, failure: Option<Failure>) -> BuildState {

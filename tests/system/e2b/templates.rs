@@ -6,6 +6,7 @@ use reqwest::Method;
 use serde_json::json;
 
 use super::harness::{Python, Rig, passes};
+use crate::cli::{Run, at};
 use crate::harness::{
     Access, Api, Call, Fleet, Image, Json, Layer, Registry, noise_bytes, wait_until,
 };
@@ -94,6 +95,40 @@ fn beside(registry: &Registry, mut command: Command) -> Command {
         .env("REGISTRY_USER", Registry::USER)
         .env("REGISTRY_PASSWORD", Registry::PASSWORD);
     command
+}
+
+#[test]
+fn a_failures_line_is_known_for_one_before_its_build_has_ended() {
+    let rig = Rig::start();
+    let planned = rig.api.post("/v3/templates", json!({"name": "tool"}));
+    let id = planned.json(202).text("buildID").to_owned();
+    let build = format!("/templates/tool/builds/{id}");
+    let closed = json!({"fromImage": "localhost:1/a", "steps": []});
+    assert_eq!(rig.api.post(&format!("/v2{build}"), closed).status, 202);
+    let status = || rig.api.get(&format!("{build}/status")).json(200);
+    wait_until("the build to fail", || status()["status"] == "error");
+    let ended = status();
+    let why = ended["reason"].text("message");
+
+    // As it stands between the last line and the end.
+    rig.fleet.edit_catalog(
+        "UPDATE builds SET state = 'building', failure_json = NULL, completed_at = NULL",
+    );
+    let before = status();
+    let entries = before.items("logEntries").iter();
+    let errors = entries.filter(|entry| entry["level"] == "error");
+    assert!(errors.map(|entry| entry.text("message")).eq([why]));
+
+    let log = |flag| {
+        let mut command = at(&rig.front, &format!("template log bld_{id}{flag}"));
+        command.env("THAWBOX_API_KEY", &rig.key);
+        command
+    };
+    assert!(log("").prints().ends_with(why));
+    let cancel = format!("/v1/template-builds/bld_{id}:cancel");
+    rig.api.post(&cancel, json!({}));
+    // A follower leaves the cause to its own error, so as not to print it twice.
+    assert!(!log(" --follow").exits(1).stdout().contains(why));
 }
 
 #[test]

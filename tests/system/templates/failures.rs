@@ -39,6 +39,7 @@ fn a_failed_build_shows_its_step_its_log_and_what_was_denied_and_leaves_the_tag(
         failed.complains(words);
     }
     assert!(!failed.stderr.contains("--allow capped.test"));
+    assert_eq!(failed.stderr.matches("exited with 3").count(), 1);
     let record = fleet.internet().record();
     assert!(!record.was_looked_up("other.test") && !record.was_looked_up("capped.test"));
 

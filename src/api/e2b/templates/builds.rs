@@ -17,7 +17,7 @@ use crate::api::extract::{Posted, Query};
 use crate::api::v1::limits;
 use crate::api::witness::Target;
 use crate::api::{Node, Result};
-use crate::catalog::{Build, BuildPlan, Caller, LogLine, StepState};
+use crate::catalog::{Build, BuildPlan, Caller, LogLine, LogStream, StepState};
 use crate::failure::{Code, Failure};
 use crate::fleet::{Call, Origin};
 use crate::ids::BuildId;
@@ -215,13 +215,11 @@ pub async fn status(
         .build_log(caller.tenant, build.id, after, limit, Duration::ZERO)
         .await?;
     let name = |step| step_name(step, build.steps.len());
-    let cause = build.failure.as_ref().map(|failure| &failure.message);
     let entry = |line: LogLine| LogEntry {
         timestamp: line.at,
-        level: if cause == Some(&line.text) {
-            "error"
-        } else {
-            "info"
+        level: match line.stream {
+            LogStream::Failure => "error",
+            LogStream::Build | LogStream::Stdout | LogStream::Stderr => "info",
         },
         message: line.text,
         step: name(line.step),
@@ -233,9 +231,10 @@ pub async fn status(
     progress.status = build.state.into();
     progress.log_entries = lines.into_iter().map(entry).collect();
     progress.reason = (progress.status == Status::Error).then(|| Reason {
-        message: cause
-            .cloned()
-            .unwrap_or_else(|| "the build was canceled".into()),
+        message: match &build.failure {
+            Some(failure) => failure.message.clone(),
+            None => "the build was canceled".into(),
+        },
         step: failed.map(|step| name(step.number)),
     });
     Ok(Json(progress))
